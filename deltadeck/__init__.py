@@ -20,9 +20,9 @@ from deltadeck.errors import (
 if TYPE_CHECKING:
     from deltadeck.serve.nn import ServedModel
     from deltadeck.serve.server import EmbeddingServer
-    from deltadeck.store.policy import Retention
+    from deltadeck.store.format.policy import Retention
     from deltadeck.train.checkpointer import Checkpointer
-    from deltadeck.train.load import load
+    from deltadeck.train.restore.load import load
 
 __all__ = [
     "Checkpointer",
@@ -43,9 +43,9 @@ __all__ = [
 _HOMES = {
     "Checkpointer": ("deltadeck.train.checkpointer", "train"),
     "EmbeddingServer": ("deltadeck.serve.server", "train,serve"),
-    "Retention": ("deltadeck.store.policy", ""),
+    "Retention": ("deltadeck.store.format.policy", ""),
     "ServedModel": ("deltadeck.serve.nn", "train,serve"),
-    "load": ("deltadeck.train.load", "train"),
+    "load": ("deltadeck.train.restore.load", "train"),
 }
 """Each lazy name's module, and the extras that it needs."""
 

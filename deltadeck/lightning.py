@@ -24,10 +24,10 @@ except ModuleNotFoundError as error:
         "deltadeck.lightning needs Lightning: install deltadeck[lightning]"
     ) from error
 
-from deltadeck.store.uri import Uri
+from deltadeck.store.backends.uri import Uri
 from deltadeck.train.checkpointer import Checkpointer
-from deltadeck.train.members import RngMember, members_of
 from deltadeck.train.process import termination
+from deltadeck.train.state.adapters import RngMember, members_of
 
 _FETCHER_STATE = ("fetched", "done", "batches")
 """From a loader with no length, Lightning holds one batch in advance."""

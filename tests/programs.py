@@ -8,8 +8,8 @@ import urllib.request
 
 import psutil
 
-from deltadeck.store.catalog import with_catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import with_catalog
 from tests.minio import free_port
 
 

@@ -16,9 +16,9 @@ from benchmarks.checkpointing.systems import DeltaDeck
 from benchmarks.checkpointing.workload import Case, Workload
 from deltadeck.merge.due import merge_due
 from deltadeck.merge.run import Options, merge
-from deltadeck.store import layers
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import layers
 from tests.programs import PodSidecar
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import deltadeck
-from deltadeck.serve.sets import SLOT_BYTES
+from deltadeck.serve.cache.sets import SLOT_BYTES
 
 TABLE = "table"
 EXPONENTS = 1.05, 1.2

@@ -10,7 +10,7 @@ import typer
 
 from deltadeck.cli.options import Json, Uri
 from deltadeck.errors import ConfigError
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from deltadeck.units import format_size
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import typer
 
 from deltadeck.cli.export import local_path, report, require_torch
 from deltadeck.cli.options import Json, Uri
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 
 
 def import_(

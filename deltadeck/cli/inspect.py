@@ -7,11 +7,11 @@ import msgspec
 import typer
 
 from deltadeck.cli.options import Json, Uri
-from deltadeck.store import keys, layers
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.keys import Point
-from deltadeck.store.records import Shard
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format import keys, layers
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Shard
 from deltadeck.units import format_size
 
 

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from deltadeck.cli.options import Json, Uri
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.records import Checkpoint
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format.records import Checkpoint
 from deltadeck.units import format_size
 
 

@@ -9,9 +9,9 @@ import typer
 from deltadeck.cli.options import Json, Uri
 from deltadeck.errors import ConfigError, DeltaDeckError
 from deltadeck.reports import MergeReport
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.policy import Retention
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format.policy import Retention
 from deltadeck.units import format_size, parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _summary(report: MergeReport) -> str:
 
 def _explain(catalog: Catalog, options: "Options") -> list[str]:
     from deltadeck.merge import settle, tasks
-    from deltadeck.store import layers
+    from deltadeck.store.format import layers
 
     head = catalog.find()
     manifest = catalog.manifest(head.point)

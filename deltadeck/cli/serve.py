@@ -51,7 +51,7 @@ def serve(
     if not all(limits):
         raise ConfigError("--max-request and --max-reply must be above zero")
     try:  # These load NumPy and Numba, which `ls` has no time for.
-        from deltadeck.serve import web
+        from deltadeck.serve.http import web
         from deltadeck.serve.replica import Replica
     except ModuleNotFoundError as error:
         raise ConfigError(f"serving needs {error.name}: install deltadeck[serve]") from error

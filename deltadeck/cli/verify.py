@@ -8,8 +8,8 @@ import typer
 from deltadeck.cli.options import Json, Uri
 from deltadeck.errors import Damaged
 from deltadeck.progress import byte_progress
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
 
 
 def verify(
@@ -23,8 +23,8 @@ def verify(
     Example: `deltadeck verify s3://bucket/run --newest`
     """
     # These load NumPy and Numba, which `ls` has no time for.
-    from deltadeck.fingerprint.verify import Verifier, with_way_out
-    from deltadeck.store.layers import stored_size
+    from deltadeck.store.format.layers import stored_size
+    from deltadeck.verify.checkpoints import Verifier, with_way_out
 
     def check(catalog: Catalog) -> list[int]:
         one = catalog.find(step)

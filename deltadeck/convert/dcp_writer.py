@@ -18,11 +18,11 @@ from deltadeck.convert.slices import slices_of
 from deltadeck.convert.stream import box_of, proved_ranges
 from deltadeck.convert.trees import one_tree, plain_tables
 from deltadeck.errors import StateError
-from deltadeck.store.backend import Store
-from deltadeck.store.nodes import Table
-from deltadeck.store.records import Shard
-from deltadeck.train import tree
-from deltadeck.train.pieces import TORCH_DTYPES
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format.nodes import Table
+from deltadeck.store.format.records import Shard
+from deltadeck.train.state import tree
+from deltadeck.train.state.pieces import TORCH_DTYPES
 
 _DATA = "__0_0.distcp"
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from deltadeck.convert.stream import Summary, box_of, visible
 from deltadeck.errors import ConfigError, Damaged, DeltaDeckError
-from deltadeck.fingerprint.verify import with_way_out
-from deltadeck.store import nodes
-from deltadeck.store.backend import Store
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.nodes import owner
-from deltadeck.store.records import Shard
-from deltadeck.store.tables import Tables
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.catalog.tables import Tables
+from deltadeck.store.format import nodes
+from deltadeck.store.format.nodes import owner
+from deltadeck.store.format.records import Shard
+from deltadeck.verify.checkpoints import with_way_out
 
 
 class Selection(NamedTuple):

@@ -18,15 +18,16 @@ from deltadeck.errors import ConfigError, StateError
 from deltadeck.fingerprint.cpu import CpuEngine
 from deltadeck.fingerprint.hash import MASK
 from deltadeck.progress import byte_progress
-from deltadeck.store import keys, layers, nodes, records, timeline
-from deltadeck.store.backend import Store
-from deltadeck.store.catalog import with_catalog
-from deltadeck.store.geometry import Cut, whole_box
-from deltadeck.store.packer import Packer
-from deltadeck.store.records import Commit, RankState, Shard
-from deltadeck.store.windows import WINDOW_BYTES
-from deltadeck.train import tree
-from deltadeck.train.pieces import dtype_name
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog import timeline
+from deltadeck.store.catalog.catalog import with_catalog
+from deltadeck.store.format import keys, layers, nodes, records
+from deltadeck.store.format.geometry import Cut, whole_box
+from deltadeck.store.format.records import Commit, RankState, Shard
+from deltadeck.store.io.packer import Packer
+from deltadeck.store.io.windows import WINDOW_BYTES
+from deltadeck.train.state import tree
+from deltadeck.train.state.pieces import dtype_name
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -12,9 +12,9 @@ import msgspec
 from deltadeck.convert.exporting import Selection
 from deltadeck.convert.stream import box_of, proved_ranges
 from deltadeck.errors import StateError
-from deltadeck.store.backend import Store
-from deltadeck.store.geometry import DTYPES
-from deltadeck.store.records import Count
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format.geometry import DTYPES
+from deltadeck.store.format.records import Count
 
 METADATA, STEP, TREES = "__metadata__", "deltadeck.step", "deltadeck.trees"
 LENGTH_BYTES = 8

@@ -12,10 +12,10 @@ import torch
 from deltadeck.convert import safetensors as layout
 from deltadeck.convert.foreign import Foreign, Part, map_file, tensor_on
 from deltadeck.convert.trees import one_tree, plain_tables
-from deltadeck.store import nodes
-from deltadeck.store.nodes import Table
-from deltadeck.train import tree
-from deltadeck.train.pieces import TORCH_DTYPES
+from deltadeck.store.format import nodes
+from deltadeck.store.format.nodes import Table
+from deltadeck.train.state import tree
+from deltadeck.train.state.pieces import TORCH_DTYPES
 
 _DTYPES = {code: TORCH_DTYPES[name] for name, code in layout.CODES.items()}
 

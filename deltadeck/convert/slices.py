@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from deltadeck.store.geometry import Box, row_dims
-from deltadeck.store.sinks import Matrix
+from deltadeck.store.format.geometry import Box, row_dims
+from deltadeck.store.io.sinks import Matrix
 
 
 def slices_of(

@@ -7,14 +7,15 @@ from typing import NamedTuple
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import CpuEngine
 from deltadeck.fingerprint.hash import MASK
-from deltadeck.fingerprint.verify import mismatch
 from deltadeck.progress import byte_progress
-from deltadeck.store import nodes, reader
-from deltadeck.store.backend import Store
-from deltadeck.store.geometry import DTYPES, Box, whole_box
-from deltadeck.store.records import Shard
-from deltadeck.store.sinks import ArraySink, Matrix
-from deltadeck.store.windows import windows
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format import nodes
+from deltadeck.store.format.geometry import DTYPES, Box, whole_box
+from deltadeck.store.format.records import Shard
+from deltadeck.store.io import reader
+from deltadeck.store.io.sinks import ArraySink, Matrix
+from deltadeck.store.io.windows import windows
+from deltadeck.verify.checkpoints import mismatch
 
 
 class Summary(NamedTuple):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from deltadeck.store import nodes
-from deltadeck.store.nodes import Dict, Made, Node, Table
-from deltadeck.train.combine import combine
+from deltadeck.store.format import nodes
+from deltadeck.store.format.nodes import Dict, Made, Node, Table
+from deltadeck.train.restore.combine import combine
 
 
 def one_tree(encoded: Sequence[bytes]) -> dict[str, Node]:

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.fingerprint import kernels, team
+from deltadeck.fingerprint import kernels, parallel
 from deltadeck.fingerprint.hash import MASK
 from deltadeck.fingerprint.tracker import Copy, Rows, Tracker
-from deltadeck.store.geometry import Box
+from deltadeck.store.format.geometry import Box
 
 _THREAD_BYTES = 1 << 20
 """Less work than this does not repay waking a thread."""
@@ -90,7 +90,7 @@ class CpuEngine:
     ) -> None:
         call = np.array([0, len(jobs), _address(table), _address(jobs), rehash], np.int64)
         # All or one: OpenMP ends and starts threads whenever a team's size changes.
-        team.run(kernel, _address(call), self._threads if size > _THREAD_BYTES else 1)
+        parallel.run(kernel, _address(call), self._threads if size > _THREAD_BYTES else 1)
 
 
 def _address(array: NDArray[np.generic]) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from deltadeck.fingerprint import gpu_kernel
 from deltadeck.fingerprint.hash import MASK, PAIR_BYTES
 from deltadeck.fingerprint.tracker import Copy, Rows, Tracker
-from deltadeck.store.geometry import BLOCK_BYTES, Box
+from deltadeck.store.format.geometry import BLOCK_BYTES, Box
 
 _TILE_PAIRS = 1024
 """A program hashes 16 KiB of rows at a time."""

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.store.geometry import Box, Cut, cut_chunks
+from deltadeck.store.format.geometry import Box, Cut, cut_chunks
 
 
 @dataclass(eq=False)

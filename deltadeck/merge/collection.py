@@ -3,18 +3,18 @@
 import time
 from collections.abc import Iterable
 
-from deltadeck.store import keys, layers
-from deltadeck.store.backend import Store
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.keys import Point
-from deltadeck.store.records import Checkpoint, Manifest
+from deltadeck.store.backends.interface import FOLDERS, Store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format import keys, layers
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Checkpoint, Manifest
 
 _RECORD_GRACE_SECONDS = 30.0
 """Records are read right after a listing, and every listing is slower for them."""
 
 
 def all_keys(store: Store) -> set[str]:
-    return {key for folder in keys.FOLDERS for key in store.list(folder)}
+    return {key for folder in FOLDERS for key in store.list(folder)}
 
 
 def roots(

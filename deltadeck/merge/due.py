@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from deltadeck.merge.planner import Bound, over_bound
-from deltadeck.store import layers
-from deltadeck.store.records import Shard
+from deltadeck.store.format import layers
+from deltadeck.store.format.records import Shard
 
 MAX_FRESH_CHECKPOINTS = 16
 """Even with nothing to fold, merges must apply retention and keep the catalog short."""

@@ -7,14 +7,15 @@ from more_itertools import repeatfunc
 from numpy.typing import NDArray
 
 from deltadeck.merge.tasks import Receipt, Unit
-from deltadeck.store import keys, layers, reader
-from deltadeck.store.backend import Store
-from deltadeck.store.geometry import RANGE_BLOCKS, Box, Cut, cut_chunks
-from deltadeck.store.keys import Point
-from deltadeck.store.packer import Packer
-from deltadeck.store.records import Chunk, Manifest, Shard
-from deltadeck.store.sinks import ArraySink, Index, Matrix
-from deltadeck.store.windows import windows
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format import keys, layers
+from deltadeck.store.format.geometry import RANGE_BLOCKS, Box, Cut, cut_chunks
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Chunk, Manifest, Shard
+from deltadeck.store.io import reader
+from deltadeck.store.io.packer import Packer
+from deltadeck.store.io.sinks import ArraySink, Index, Matrix
+from deltadeck.store.io.windows import windows
 
 WORKER_BYTES = 200 << 20
 """What one task holds: a range, an output object, its copy in boto3, and reading scratch."""

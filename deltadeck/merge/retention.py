@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deltadeck.store.keys import Point
-from deltadeck.store.policy import Retention
-from deltadeck.store.records import Checkpoint
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.policy import Retention
+from deltadeck.store.format.records import Checkpoint
 
 ABANDONED_SECONDS = 7 * 86400
 Nans = Mapping[str, tuple[Point, Point]]

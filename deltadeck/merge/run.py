@@ -12,11 +12,11 @@ from deltadeck.merge import collection, merger, settle, tasks
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.tasks import Plan, Receipt
 from deltadeck.reports import MergeReport
-from deltadeck.store import keys, layers, records
-from deltadeck.store.backend import Store
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.policy import Retention
-from deltadeck.store.records import Manifest
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format import keys, layers, records
+from deltadeck.store.format.policy import Retention
+from deltadeck.store.format.records import Manifest
 from deltadeck.units import format_size
 
 _PYTHON_BYTES = 100 << 20

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from deltadeck.errors import Damaged
 from deltadeck.log import log
 from deltadeck.merge import collection, retention
-from deltadeck.store import keys, records
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.keys import Point
-from deltadeck.store.policy import Retention
-from deltadeck.store.records import Checkpoint, Ledger, Manifest
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import keys, records
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.policy import Retention
+from deltadeck.store.format.records import Checkpoint, Ledger, Manifest
 
 
 @dataclass(frozen=True)

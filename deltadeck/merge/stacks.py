@@ -8,10 +8,11 @@ from itertools import accumulate
 import numpy as np
 
 from deltadeck.merge.planner import Layer, Stack
-from deltadeck.store import keys, layers, reader
-from deltadeck.store.backend import Store
-from deltadeck.store.geometry import Box
-from deltadeck.store.records import Chunk, Shard
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format import keys, layers
+from deltadeck.store.format.geometry import Box
+from deltadeck.store.format.records import Chunk, Shard
+from deltadeck.store.io import reader
 
 _SAMPLES = 4
 """How many of a shard's ranges have their ids read."""

@@ -14,10 +14,10 @@ from deltadeck.errors import Damaged
 from deltadeck.merge import stacks
 from deltadeck.merge.due import layer_sizes
 from deltadeck.merge.planner import Bound, Fold, over_bound, plan_merge
-from deltadeck.store import keys, layers
-from deltadeck.store.backend import Store
-from deltadeck.store.keys import Point
-from deltadeck.store.records import Chunk, Count, Manifest, Shard
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format import keys, layers
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Chunk, Count, Manifest, Shard
 
 TASK_BYTES = 64 << 20
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from deltadeck.errors import ConfigError, StateError
 from deltadeck.serve.server import EmbeddingServer
-from deltadeck.store.records import Checkpoint
+from deltadeck.store.format.records import Checkpoint
 
 
 class _Served(nn.Module):

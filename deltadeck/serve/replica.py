@@ -11,16 +11,16 @@ from datetime import timedelta
 
 from deltadeck.errors import ConfigError, DeltaDeckError, NoCheckpoint
 from deltadeck.log import log
-from deltadeck.serve import updates
-from deltadeck.serve.disk import Disk
-from deltadeck.serve.lookups import Default, Defaults
-from deltadeck.serve.shared import SharedTier
-from deltadeck.serve.tiers import Answered, Tiers
-from deltadeck.serve.version import Version
-from deltadeck.store import keys, records
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.records import Timeline
-from deltadeck.store.uri import Uri, open_store
+from deltadeck.mirror import updates
+from deltadeck.mirror.disk import Disk
+from deltadeck.mirror.version import Version
+from deltadeck.serve.cache.lookups import Default, Defaults
+from deltadeck.serve.cache.shared import SharedTier
+from deltadeck.serve.cache.tiers import Answered, Tiers
+from deltadeck.store.backends.uri import Uri, open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format import keys, records
+from deltadeck.store.format.records import Timeline
 from deltadeck.units import parse_duration, parse_size
 
 _LONGEST_REST_SECONDS = 30.0

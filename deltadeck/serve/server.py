@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from deltadeck.errors import ConfigError
-from deltadeck.serve.lookups import Default
+from deltadeck.serve.cache.lookups import Default
 from deltadeck.serve.replica import Replica
 from deltadeck.serve.tensors import Rows, as_rows, device_ids, from_array, host_ids
-from deltadeck.store.records import Checkpoint
-from deltadeck.store.uri import Uri
+from deltadeck.store.backends.uri import Uri
+from deltadeck.store.format.records import Checkpoint
 from deltadeck.units import parse_size
 
 if TYPE_CHECKING:
-    from deltadeck.serve.gpu import GpuTier
+    from deltadeck.serve.gpu.tier import GpuTier
 
 
 class EmbeddingServer:
@@ -155,7 +155,7 @@ class EmbeddingServer:
     def _gpu_tier(self, budget: int) -> "GpuTier | None":
         if self.device.type == "cpu":
             return None
-        from deltadeck.serve.gpu import GpuTier  # Triton comes only with torch's CUDA builds.
+        from deltadeck.serve.gpu.tier import GpuTier  # Triton comes only with torch's CUDA builds.
 
         return GpuTier(self._tiers, self.device, budget)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from numpy.typing import NDArray
 
-from deltadeck.serve import lookups
+from deltadeck.serve.cache import lookups
 
 _CPU = torch.device("cpu")
 

@@ -11,7 +11,7 @@ import numpy as np
 from deltadeck.errors import DeltaDeckError, StagingError, StoreError
 from deltadeck.staging.arena import GENERATION, HEAD, STEP, SUPERSEDED, TAIL, Ring, Slot
 from deltadeck.staging.link import Link
-from deltadeck.store.timeline import superseded
+from deltadeck.store.catalog.timeline import superseded
 
 
 class Lane:

@@ -14,7 +14,7 @@ import xxhash
 
 from deltadeck.errors import StagingError
 from deltadeck.reports import Directives
-from deltadeck.store.keys import Point
+from deltadeck.store.format.keys import Point
 
 VERSION = 1
 ARENA_FILE, SOCKET_FILE = "arena", "socket"

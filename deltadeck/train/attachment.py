@@ -10,8 +10,8 @@ from deltadeck.staging import protocol
 from deltadeck.staging.hosts import ChildHost, Host, PodHost
 from deltadeck.staging.lane import Lane
 from deltadeck.staging.link import Link
-from deltadeck.store.uri import Uri, normalize
-from deltadeck.train.ranks import Ranks
+from deltadeck.store.backends.uri import Uri, normalize
+from deltadeck.train.distributed.ranks import Ranks
 
 
 def in_pod() -> bool:

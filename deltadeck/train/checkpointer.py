@@ -14,23 +14,23 @@ from deltadeck.errors import ConfigError, DeltaDeckError, NoCheckpoint, StateErr
 from deltadeck.log import log
 from deltadeck.staging.hosts import Host
 from deltadeck.staging.lane import Lane
-from deltadeck.store import timeline
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.keys import Point
-from deltadeck.store.policy import Retention
-from deltadeck.store.uri import Uri, open_store
+from deltadeck.store.backends.uri import Uri, open_store
+from deltadeck.store.catalog import timeline
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.policy import Retention
 from deltadeck.train import attachment, process
+from deltadeck.train.capture.lookups.finder import Lookups
+from deltadeck.train.capture.scanner import Tracking
+from deltadeck.train.capture.writer import Writer
 from deltadeck.train.counter import StepCounter
-from deltadeck.train.lookups.finder import Lookups
+from deltadeck.train.distributed.ranks import Ranks, launched
 from deltadeck.train.pacer import Pacer
 from deltadeck.train.process import termination
-from deltadeck.train.ranks import Ranks, launched
-from deltadeck.train.restore import restore
+from deltadeck.train.restore.restorer import restore
+from deltadeck.train.restore.source import Choice, check_step
 from deltadeck.train.schedule import Schedule, Stats
-from deltadeck.train.source import Choice, check_step
-from deltadeck.train.state import State
-from deltadeck.train.tracking import Tracking
-from deltadeck.train.writer import Writer
+from deltadeck.train.state.training_state import State
 from deltadeck.units import format_size, parse_duration, parse_interval
 
 _SIDECAR_EXIT_SECONDS = 30.0

@@ -7,10 +7,10 @@ from typing import Any
 
 from deltadeck.errors import DeltaDeckError
 from deltadeck.staging.lane import Lane
+from deltadeck.train.capture.writer import Writer
+from deltadeck.train.distributed.ranks import Ballot, Ranks
 from deltadeck.train.process import collector_paused, termination
-from deltadeck.train.ranks import Ballot, Ranks
 from deltadeck.train.schedule import Schedule
-from deltadeck.train.writer import Writer
 
 
 class Pacer:

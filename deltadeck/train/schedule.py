@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from deltadeck.errors import ConfigError
 from deltadeck.log import log
 from deltadeck.reports import Directives
-from deltadeck.train.writer import Written
+from deltadeck.train.capture.writer import Written
 from deltadeck.units import Interval, parse_interval
 
 DEFAULT_SECONDS = 30.0

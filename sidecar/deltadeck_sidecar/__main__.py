@@ -18,7 +18,7 @@ from deltadeck import settings
 from deltadeck.errors import DeltaDeckError, StagingError
 from deltadeck.reports import Directives
 from deltadeck.staging import protocol
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from deltadeck.units import parse_size
 from deltadeck_sidecar import control
 from deltadeck_sidecar.lanes import Lanes

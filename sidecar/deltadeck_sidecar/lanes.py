@@ -15,7 +15,7 @@ from deltadeck.reports import Directives, LaneStatus
 from deltadeck.staging import arena, protocol
 from deltadeck.staging.arena import GENERATION, PAGE, STEP, SUPERSEDED, Ring
 from deltadeck.staging.protocol import Attach, Lease, Progress, Report
-from deltadeck.store.backend import Store
+from deltadeck.store.backends.interface import Store
 from deltadeck.units import format_size
 from deltadeck_sidecar.uploader import Uploader
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deltadeck.store.geometry import DTYPES
+from deltadeck.store.format.geometry import DTYPES
 
 
 def has_nan(rows: memoryview, dtype: str) -> bool:

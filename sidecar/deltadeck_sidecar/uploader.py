@@ -13,8 +13,9 @@ from deltadeck.errors import DeltaDeckError, Superseded
 from deltadeck.staging import protocol
 from deltadeck.staging.arena import HEAD, SUPERSEDED, TAIL, Ring, Slot
 from deltadeck.staging.protocol import CommitNote, Note, PartNote
-from deltadeck.store import extents, keys, timeline
-from deltadeck.store.backend import Store
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog import timeline
+from deltadeck.store.format import extents, keys
 from deltadeck_sidecar.nans import has_nan
 
 log = logging.getLogger("deltadeck.sidecar")

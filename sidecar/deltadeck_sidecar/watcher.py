@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from deltadeck.errors import DeltaDeckError
 from deltadeck.merge.due import merge_due
 from deltadeck.reports import SidecarStatus
-from deltadeck.store import layers
-from deltadeck.store.backend import Store
-from deltadeck.store.catalog import Catalog, with_catalog
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.format import layers
 
 _BUSY_SHARE = 0.05
 """The share of time that looking may take: it competes with training for the CPU."""

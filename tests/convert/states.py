@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from deltadeck.store.geometry import BLOCK_BYTES
+from deltadeck.store.format.geometry import BLOCK_BYTES
 
 
 def noise(dtype, *shape):

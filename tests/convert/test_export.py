@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 import deltadeck
-from deltadeck.store import keys, records
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.format import keys, records
 from tests.convert.states import awkward
 from tests.exact import assert_same, deep_copy
 from tests.train.models import Holder, build, train

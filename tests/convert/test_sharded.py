@@ -10,7 +10,7 @@ import deltadeck
 from deltadeck.convert import dcp_writer, safetensors
 from deltadeck.convert.exporting import export
 from deltadeck.convert.importing import import_checkpoint
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.convert.states import noise
 from tests.exact import assert_same
 from tests.ranks import jobs, torchrec_jobs

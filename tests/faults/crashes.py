@@ -15,7 +15,7 @@ from deltadeck.log import log
 from deltadeck.merge import run
 from deltadeck.merge.planner import Bound
 from deltadeck.staging import protocol
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.faults.processes import Pod, Process, is_gone
 from tests.faults.workload import SMALL, History, Life, mark_of
 from tests.programs import eventually, sidecars

@@ -11,8 +11,8 @@ import psutil
 
 import deltadeck
 from deltadeck.merge import run
-from deltadeck.store import records
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.format import records
 from tests.faults.crashes import EAGER
 from tests.faults.damage import restored, verify
 from tests.faults.workload import listed_steps

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 
 from deltadeck import StoreError
 from deltadeck.merge import collection, run
-from deltadeck.store import timeline
-from deltadeck.store.catalog import Catalog
+from deltadeck.store.catalog import timeline
+from deltadeck.store.catalog.catalog import Catalog
 from tests.faults import proxy as faults
 from tests.faults.crashes import EAGER, Trainer
 from tests.faults.processes import PATIENCE, Pod

@@ -4,15 +4,15 @@ import importlib
 import os
 from unittest import mock
 
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.minio import KEYS
 
 for name in (
     "pytest",
     "deltadeck.merge.run",
-    "deltadeck.store.s3",
+    "deltadeck.store.backends.s3",
     "deltadeck.train.checkpointer",
-    "deltadeck.train.load",
+    "deltadeck.train.restore.load",
     "deltadeck_sidecar.__main__",
     "deltadeck_sidecar.endpoint",
     "tests.faults.workload",

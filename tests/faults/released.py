@@ -15,7 +15,7 @@ import torch
 
 import deltadeck
 from deltadeck.merge import run
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.faults.crashes import EAGER
 from tests.train.models import Holder
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from unittest import mock
 
 from deltadeck.merge import run
-from deltadeck.store import keys
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.format import keys
 from tests.faults.crashes import EAGER
 from tests.faults.processes import Pod
 from tests.faults.workload import History, Life

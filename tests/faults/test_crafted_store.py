@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 import deltadeck
 from deltadeck.merge import collection, run
-from deltadeck.store import keys, nodes, records, timeline
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.nodes import Blob, Made
-from deltadeck.store.records import Commit, Ledger
+from deltadeck.store.catalog import timeline
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import keys, nodes, records
+from deltadeck.store.format.nodes import Blob, Made
+from deltadeck.store.format.records import Commit, Ledger
 from tests.faults import fuzz
 from tests.faults.crashes import EAGER
 from tests.faults.damage import restored

@@ -7,9 +7,9 @@ import deltadeck
 from deltadeck.merge import run
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.tasks import Receipt
-from deltadeck.store import keys, records
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import keys, records
 from tests.faults.crashes import EAGER
 from tests.faults.damage import damage_drill, verify
 from tests.faults.operations import litter

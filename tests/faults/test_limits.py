@@ -7,7 +7,7 @@ import numpy as np
 
 from deltadeck.fingerprint.cpu import CpuEngine
 from deltadeck.fingerprint.hash import A_SEED
-from deltadeck.store.geometry import Box
+from deltadeck.store.format.geometry import Box
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,8 +7,8 @@ import torch
 
 import deltadeck
 from deltadeck.merge import run
-from deltadeck.store import keys
-from deltadeck.store.uri import normalize, open_store
+from deltadeck.store.backends.uri import normalize, open_store
+from deltadeck.store.format import keys
 from tests.exact import assert_same, deep_copy
 from tests.faults.crashes import EAGER
 from tests.faults.damage import verify

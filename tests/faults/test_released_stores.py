@@ -5,8 +5,8 @@ import pytest
 
 import deltadeck
 from deltadeck.merge import run
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
 from tests.exact import assert_same, deep_copy
 from tests.faults.crashes import EAGER
 from tests.faults.damage import verify

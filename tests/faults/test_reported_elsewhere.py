@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deltadeck
-from deltadeck.train.tracking import Tracking
+from deltadeck.train.capture.scanner import Tracking
 from tests.exact import assert_same, deep_copy
 from tests.faults import proxy as faults
 from tests.faults.crashes import Trainer

@@ -8,7 +8,7 @@ import pytest
 import deltadeck
 from deltadeck import StoreError
 from deltadeck.merge import run
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.faults import proxy as faults
 from tests.faults.crashes import EAGER
 from tests.faults.namespaces import mount_private_tmpfs

@@ -6,7 +6,7 @@ import pytest
 import deltadeck
 from deltadeck import Superseded
 from deltadeck.merge import run
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.faults import proxy as faults
 from tests.faults.crashes import EAGER
 from tests.faults.operations import litter

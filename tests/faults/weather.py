@@ -8,7 +8,7 @@ from contextlib import closing
 import psutil
 
 from deltadeck.merge import run
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
 from tests.faults import proxy as faults
 from tests.faults.crashes import EAGER, Trainer
 from tests.faults.processes import Pod, Process

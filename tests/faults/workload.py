@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import deltadeck
-from deltadeck.store.catalog import with_catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import with_catalog
 from tests.exact import assert_same
 
 SMALL, LARGE = 2_000, 400_000

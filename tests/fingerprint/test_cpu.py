@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from deltadeck.fingerprint.cpu import CpuEngine, Span
 from deltadeck.fingerprint.tracker import Copy, Rows
-from deltadeck.store.geometry import Box, Cut
+from deltadeck.store.format.geometry import Box, Cut
 from tests.fingerprint import reference
 
 ENGINE = CpuEngine(threads=2)

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from deltadeck.fingerprint.cpu import CpuEngine, Span
 from deltadeck.fingerprint.gpu import GpuEngine
 from deltadeck.fingerprint.tracker import Copy, Rows
-from deltadeck.store.geometry import Box
-from deltadeck.store.sinks import ArraySink
-from deltadeck.train.filling import DeviceSink
-from deltadeck.train.pieces import byte_tensor
+from deltadeck.store.format.geometry import Box
+from deltadeck.store.io.sinks import ArraySink
+from deltadeck.train.restore.tensor_reader import DeviceSink
+from deltadeck.train.state.pieces import byte_tensor
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 

@@ -16,11 +16,11 @@ from hypothesis.stateful import (
 )
 
 import deltadeck
-from deltadeck.fingerprint.verify import Verifier
 from deltadeck.merge import run
 from deltadeck.merge.planner import Bound
-from deltadeck.store.catalog import Catalog, with_catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.verify.checkpoints import Verifier
 from tests.exact import assert_same, deep_copy
 from tests.programs import steps
 

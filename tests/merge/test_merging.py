@@ -12,9 +12,9 @@ from deltadeck import Retention
 from deltadeck.merge import stacks
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.run import Options, merge
-from deltadeck.store import layers
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import layers
 from tests.exact import assert_same
 from tests.programs import eventually, steps
 

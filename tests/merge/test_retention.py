@@ -2,8 +2,8 @@ import pytest
 
 from deltadeck import ConfigError, Retention
 from deltadeck.merge.retention import last_before_nans, retained
-from deltadeck.store.keys import Point
-from deltadeck.store.records import Checkpoint
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Checkpoint
 
 HOUR, DAY = 3600, 86400
 

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 def launch(program, count, arguments, environment):
     import deltadeck.train.checkpointer
-    import deltadeck.train.load  # noqa: F401
+    import deltadeck.train.restore.load  # noqa: F401
 
     os.environ.clear()
     os.environ.update(environment)

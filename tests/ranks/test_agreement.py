@@ -13,7 +13,7 @@ import torch.distributed.tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
 
 import deltadeck
-from deltadeck.train.writer import Writer
+from deltadeck.train.capture.writer import Writer
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, steps
 from tests.ranks import jobs, torchrec_jobs

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 import deltadeck
-from deltadeck.store import keys
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import keys
 from tests.programs import eventually, steps
 
 pytestmark = pytest.mark.xdist_group("ranks")

@@ -14,7 +14,7 @@ from torchrec.distributed.train_pipeline import (
 from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage
 
 import deltadeck
-from deltadeck.train.torchrec.kernels import fused_kernels
+from deltadeck.train.integrations.torchrec.kernels import fused_kernels
 from tests.exact import assert_same
 from tests.programs import steps
 from tests.ranks import jobs, torchrec_jobs

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from deltadeck.serve.sets import EPOCH, HALF_LIFE, SLOT_BYTES, WAYS
+from deltadeck.serve.cache.sets import EPOCH, HALF_LIFE, SLOT_BYTES, WAYS
 from tests.serve.test_lookups import USERS, fastest
 from tests.serve.training import CpuServer
 
@@ -85,8 +85,8 @@ def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
     program = """
 import triton
 from triton.backends.compiler import GPUTarget
-from deltadeck.serve import gpu_kernels
-for kernel in (gpu_kernels.probe, gpu_kernels.fill):
+from deltadeck.serve.gpu import kernels
+for kernel in (kernels.probe, kernels.fill):
     tile = {"KEYS": 32, "WIDEST": 200, "COLUMNS": 128}
     kinds = {"out": "*i32", "fetched": "*i32", "turn": "i32"} | dict.fromkeys(tile, "constexpr")
     signature = {name: kinds.get(name, "*i64") for name in kernel.arg_names}

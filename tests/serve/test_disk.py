@@ -7,7 +7,7 @@ import torch
 
 import deltadeck
 from deltadeck import ConfigError, StoreError
-from deltadeck.serve.version import Patch
+from deltadeck.mirror.version import Patch
 from tests.serve.training import CpuServer
 
 USERS = "model.users"

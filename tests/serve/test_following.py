@@ -13,10 +13,10 @@ import deltadeck
 from deltadeck import Damaged, StoreError
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.run import Options, merge
-from deltadeck.serve.version import Patch
-from deltadeck.store import geometry, keys, records
-from deltadeck.store.catalog import Catalog
-from deltadeck.store.uri import open_store
+from deltadeck.mirror.version import Patch
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format import geometry, keys, records
 from tests.exact import assert_same
 from tests.programs import eventually
 from tests.serve.training import CpuServer, GpuServer

@@ -3,7 +3,7 @@
 import torch
 
 import deltadeck
-from deltadeck.serve.gpu import GpuTier
+from deltadeck.serve.gpu.tier import GpuTier
 from deltadeck.serve.server import EmbeddingServer
 from tests.exact import assert_same
 

@@ -9,7 +9,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import deltadeck
-from deltadeck.store.geometry import DTYPES
+from deltadeck.store.format.geometry import DTYPES
 from deltadeck_sidecar.nans import has_nan
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, steps

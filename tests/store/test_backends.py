@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from deltadeck import ConfigError, Damaged
-from deltadeck.store.backend import Missing
-from deltadeck.store.uri import normalize, open_store
+from deltadeck.store.backends.interface import Missing
+from deltadeck.store.backends.uri import normalize, open_store
 
 
 @pytest.fixture

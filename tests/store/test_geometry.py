@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deltadeck.store.geometry import BLOCK_BYTES, Box, cut_chunks, shard_box, whole_box
+from deltadeck.store.format.geometry import BLOCK_BYTES, Box, cut_chunks, shard_box, whole_box
 
 
 @given(st.integers(1, BLOCK_BYTES), st.lists(st.floats(0, 1), min_size=1, max_size=40))

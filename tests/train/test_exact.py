@@ -15,7 +15,7 @@ from torch import optim
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import deltadeck
-from deltadeck.train.pieces import TORCH_DTYPES
+from deltadeck.train.state.pieces import TORCH_DTYPES
 from tests.exact import assert_same, deep_copy
 from tests.programs import steps
 from tests.train.models import Holder, build, restored, train, train_step

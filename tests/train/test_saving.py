@@ -9,8 +9,8 @@ import torch
 
 import deltadeck
 from deltadeck.reports import Directives
+from deltadeck.train.capture.writer import Written
 from deltadeck.train.schedule import Schedule, Stats
-from deltadeck.train.writer import Written
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, listed, sidecars, steps
 from tests.train.models import build, restored, train, train_step

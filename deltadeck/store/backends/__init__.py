@@ -1,0 +1,1 @@
+"""The places that hold a store's bytes, behind one small interface."""

@@ -1,0 +1,1 @@
+"""The stored format: names, records, and the layout of rows."""

@@ -1,0 +1,34 @@
+"""The bytes of a data object: extents, each padded to 8 bytes and ended by its checksum.
+
+A dense chunk is one extent of rows. A sparse chunk is an extent of rows and one of their ids.
+Checksums live in the object and not in the commit, so that the sidecar can compute them off the
+training path and still remember nothing.
+"""
+
+import xxhash
+
+from deltadeck.store.backends.interface import Bytes
+from deltadeck.store.format.geometry import ID_BYTES
+
+
+def extent_size(payload: int) -> int:
+    return payload + -payload % 8 + 8
+
+
+def chunk_size(count: int, width: int, sparse: bool) -> int:
+    return extent_size(count * width) + (extent_size(count * ID_BYTES) if sparse else 0)
+
+
+def trailer(key: str, offset: int, payload: Bytes) -> bytes:
+    """What follows a payload. It depends on the place too, so a misplaced object fails."""
+    seed = xxhash.xxh3_64_intdigest(key.encode(), offset)
+    checksum = xxhash.xxh3_64_intdigest(payload, seed)
+    return bytes(-len(payload) % 8) + checksum.to_bytes(8, "little")
+
+
+def seal(key: str, data: memoryview, offset: int, count: int, width: int, sparse: bool) -> None:
+    """Write the trailers of a chunk whose rows and ids are in place."""
+    for size in (count * width, count * ID_BYTES)[: 1 + sparse]:
+        end = offset + extent_size(size)
+        data[offset + size : end] = trailer(key, offset, data[offset : offset + size])
+        offset = end

@@ -1,0 +1,1 @@
+"""Rows are read from data objects, and packed into them, here."""

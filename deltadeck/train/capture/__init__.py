@@ -1,0 +1,1 @@
+"""A capture finds the changed rows, and hands them to the sidecar."""

@@ -1,0 +1,1 @@
+"""Each library whose internals DeltaDeck relies on has its code here."""

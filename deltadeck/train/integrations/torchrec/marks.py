@@ -1,0 +1,79 @@
+"""Marks the rows that FBGEMM's fused optimizers write, for `track="lookups"`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.model_parallel import DMPCollection
+
+from deltadeck.train.capture.lookups.marks import Marks
+from deltadeck.train.integrations.torchrec.kernels import all_modules, fused_kernels, on_update
+
+_WRITE_ONLY_LOOKUPS = {
+    *("EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "LARS_SGD"),
+    *("ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB"),
+}
+
+
+class _Kernel:
+    """One array of flags for all of a kernel's tables, so that a step marks them in one pass."""
+
+    def __init__(self, kernel: Any) -> None:
+        rows = [spec[0] for spec in kernel.embedding_specs]
+        starts, device = [0, *accumulate(rows)], kernel.current_device
+        self._flags = torch.zeros(starts[-1], dtype=torch.bool, device=device)
+        self._starts = torch.tensor([starts[t] for t in kernel.feature_table_map], device=device)
+        weights = kernel.split_embedding_weights()
+        stateful = kernel.optimizer.name in _WRITE_ONLY_LOOKUPS
+        states = (stateful and kernel.split_optimizer_states()) or [[] for _ in rows]
+        self.tables = [
+            Marks(flags, [weight, *state])
+            for flags, weight, state in zip(self._flags.split(rows), weights, states, strict=True)
+        ]
+
+    def mark(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        per_sample_weights: object = None,
+        feature_requires_grad: object = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+        *_: object,
+        **__: object,
+    ) -> None:
+        if not len(indices):
+            return
+        if batch_size_per_feature_per_rank:
+            bounds = offsets[[0, *accumulate(map(sum, batch_size_per_feature_per_rank))]]
+        else:
+            bounds = offsets[:: (len(offsets) - 1) // len(self._starts)].clone()
+        bounds[0], bounds[-1] = 0, len(indices)
+        rows = self._starts.repeat_interleave(bounds.diff(), output_size=len(indices))
+        self._flags.index_fill_(0, rows.add_(indices).clamp_(0, len(self._flags) - 1), True)
+        self._flags.index_fill_(0, self._starts, True)  # An id out of range becomes row 0.
+
+
+def watch_kernels(model: nn.Module, hooks: ExitStack) -> Iterator[Marks]:
+    averaged = [m for m in all_modules(model) if isinstance(m, DMPCollection)]
+    replicas = {kernel for module in averaged for kernel in fused_kernels(module)}
+    evicting = {kernel for module in managed(model) for kernel in fused_kernels(module)}
+    for kernel in fused_kernels(model):
+        watched, doubt = _Kernel(kernel), None
+        if kernel in replicas:
+            doubt = "it is averaged with its replicas"
+        elif kernel in evicting:
+            doubt = "evictions reset its rows"
+        elif kernel.optimizer.name not in _WRITE_ONLY_LOOKUPS:
+            doubt = f"{kernel.optimizer.name} may change rows that were not looked up"
+        else:
+            hooks.enter_context(on_update(kernel, watched.mark))
+        for marks in watched.tables:
+            marks.doubt = doubt
+            yield marks
+
+
+def managed(model: nn.Module) -> list[nn.Module]:
+    return [m for m in all_modules(model) if hasattr(m, "_managed_collision_collection")]

@@ -1,0 +1,149 @@
+"""`KeyedOptimizer`, with all that combine and wrap it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torchrec.optim.keyed import KeyedOptimizer, OptimizerWrapper
+from torchrec.optim.warmup import WarmupOptimizer
+
+from deltadeck.store.format.nodes import Path
+from deltadeck.train.integrations.torchrec.kernels import on_update
+from deltadeck.train.state.adapters import Member, OptimizerMember
+from deltadeck.train.state.tree import Scattered
+
+
+def _inner(optimizer: Any) -> list[Any]:
+    if not isinstance(optimizer, KeyedOptimizer):
+        return []
+    wrapped = getattr(optimizer, "_optimizer", None)
+    return [wrapped] if wrapped else [part for _, part in getattr(optimizer, "_optims", ())]
+
+
+def parts(optimizer: Any) -> Iterator[Any]:
+    """An optimizer and all within it, the inner ones first."""
+    for inner in _inner(optimizer):
+        yield from parts(inner)
+    yield optimizer
+
+
+def kernel_of(optimizer: Any) -> Any:
+    """The kernel that runs this optimizer, if it is a fused one."""
+    return getattr(optimizer, "_emb_module", None)
+
+
+def is_plain(optimizer: Any) -> bool:
+    return not isinstance(optimizer, KeyedOptimizer)
+
+
+def _keys(optimizer: Any) -> dict[int, str]:
+    return {id(parameter): key for key, parameter in optimizer.params.items()}
+
+
+class Keyed(OptimizerMember):
+    """A rank's state dict has only the tables that it holds, so the keys depend on the plan."""
+
+    remedy = "a fused optimizer keeps state for each shard, so split the table as it was"
+
+    def __init__(self, thing: Any, steps_in_backward: bool) -> None:
+        super().__init__(thing)
+        self._steps_in_backward = steps_in_backward
+
+    def save(self) -> Any:
+        self._refresh_wrappers()
+        value = self.thing.state_dict()
+        value.pop("param_groups", None)  # They follow the plan; `Options` has their content.
+        return {**value, "state": Scattered(value["state"])}
+
+    def load(self, value: Any) -> None:
+        optimizer, saved, keys = self.thing, value["state"], _keys(self.thing)
+        for part in parts(optimizer):
+            if is_plain(part):
+                held = [p for group in part.param_groups for p in group["params"]]
+            else:
+                held = [part._warmup_param] if isinstance(part, WarmupOptimizer) else []
+            for parameter in held:
+                if key := keys.get(id(parameter)):
+                    _make_room(part.state, parameter, key, saved.get(key))
+        self._refresh_wrappers()
+        live = optimizer.state_dict()
+        for key in saved.keys() - live["state"].keys():
+            if saved[key]:
+                raise ValueError(f"it does not train {key}")
+        own = {key: saved.get(key, {}) for key in live["state"]}
+        optimizer.load_state_dict({**live, **value, "state": own})
+
+    def collective(self) -> bool:
+        return True
+
+    def model_for(self, path: Path) -> torch.Tensor | None:
+        parameter = self.thing.params.get(path[1]) if len(path) > 2 else None
+        return None if hasattr(parameter, "local_shards") else parameter
+
+    def watch(self, on_step: Callable[..., None], hooks: ExitStack) -> None:
+        for part in parts(self.thing):
+            if is_plain(part):
+                OptimizerMember(part).watch(on_step, hooks)
+            elif self._steps_in_backward and (kernel := kernel_of(part)):
+                hooks.enter_context(on_update(kernel, on_step))
+
+    def _refresh_wrappers(self) -> None:
+        """A wrapper around a CombinedOptimizer has a copy of its state, which misses new keys."""
+        for part in parts(self.thing):
+            if isinstance(part, OptimizerWrapper):
+                part.state.update(part._optimizer.state)
+
+
+def _make_room(state: dict[Any, Any], parameter: torch.Tensor, key: str, saved: Any) -> None:
+    """A KeyedOptimizer loads only into state that exists, and most make theirs at a first step."""
+    live = state.get(parameter)
+    if saved is None:
+        if live and "step" in live and not live["step"]:  # It is made up front, as by Adagrad.
+            raise ValueError(f"{key} was saved with no state of this optimizer")
+        state.pop(parameter, None)
+    elif any(str(name).endswith(".momentum1") for name in saved):
+        raise ValueError(f"{key} was trained by a fused optimizer, whose state no other can take")
+    elif live and live.keys() != saved.keys():
+        raise ValueError(f"{key} was saved by another optimizer, which keeps {list(saved)}")
+    elif not live or all(isinstance(item, torch.Tensor) for item in live.values()):
+        state[parameter] = saved
+
+
+class Options(Member):
+    """What a KeyedOptimizer's state dict omits: learning rates, step counters and warm-up."""
+
+    def save(self) -> Any:
+        groups = Scattered()
+        for keys, group, kernel in self._groups():
+            saved = {"options": {name: v for name, v in group.items() if name != "params"}}
+            if kernel:
+                saved["kernel"] = {"iter": int(kernel.iter), "lr": kernel.get_learning_rate()}
+            groups.update(dict.fromkeys(keys, saved))
+        return {"groups": groups, "warmups": [w._get_warmup_state() for w in self._warmups()]}
+
+    def load(self, value: Any) -> None:
+        for warmup, reached in zip(self._warmups(), value["warmups"], strict=True):
+            if tuple(warmup._get_warmup_state()) != reached:
+                warmup.state[warmup._warmup_param] = {"warmup": torch.tensor(reached)}
+        for keys, group, kernel in self._groups():
+            for saved in [value["groups"][key] for key in keys if key in value["groups"]][:1]:
+                if bool(kernel) != ("kernel" in saved):
+                    continue
+                group.update(saved["options"])
+                if kernel:
+                    kernel.iter.fill_(saved["kernel"]["iter"])
+                    # `set_optimizer_step` leaves this copy, from which the kernel goes on counting.
+                    kernel.iter_cpu.fill_(saved["kernel"]["iter"])
+                    kernel.set_learning_rate(saved["kernel"]["lr"])
+
+    def _warmups(self) -> list[Any]:
+        return [part for part in parts(self.thing) if isinstance(part, WarmupOptimizer)]
+
+    def _groups(self) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
+        """Each group with its names. Any table of a kernel may move, so each names its group."""
+        names = _keys(self.thing)
+        for part in parts(self.thing):
+            for group in [] if _inner(part) else part.param_groups:
+                keys = sorted(names[id(p)] for p in group["params"] if id(p) in names)
+                yield keys if kernel_of(part) else keys[:1], group, kernel_of(part)

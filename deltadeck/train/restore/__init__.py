@@ -1,0 +1,1 @@
+"""A restore reads a checkpoint into tensors, and proves them."""

@@ -1,0 +1,1 @@
+"""The one check of rows against the digests that the trainer stored."""

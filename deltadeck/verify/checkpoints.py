@@ -1,0 +1,95 @@
+"""Proving a checkpoint against its digests, with no model."""
+
+from collections.abc import Callable, Sequence
+
+from deltadeck.errors import Damaged, DeltaDeckError
+from deltadeck.fingerprint.cpu import CpuEngine
+from deltadeck.fingerprint.hash import MASK
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.catalog.tables import Tables
+from deltadeck.store.format import layers
+from deltadeck.store.format.geometry import Box
+from deltadeck.store.format.keys import Point
+from deltadeck.store.format.records import Chunk, Shard
+from deltadeck.store.io import reader
+from deltadeck.store.io.sinks import ArraySink
+from deltadeck.store.io.windows import windows
+
+Advance = Callable[[int], object] | None
+
+
+def stored_digests(
+    store: Store, regions: Sequence[tuple[Sequence[Shard], Box]], advance: Advance = None
+) -> list[int]:
+    """The digest of each box, as the shards beside it fill it."""
+    engine = CpuEngine()
+    digests = [0] * len(regions)
+    ranges = (
+        (number, box.range(index))
+        for number, (_, box) in enumerate(regions)
+        for index in range(box.ranges)
+    )
+    for window in windows(ranges, lambda item: item[1]):
+        requests = [
+            request
+            for (number, box), matrix in window
+            for request in reader.requests_for(regions[number][0], ArraySink(matrix, box))
+        ]
+        reader.read(store, requests, advance)
+        for (number, box), matrix in window:
+            digests[number] = (digests[number] + engine.digest(matrix, box)) & MASK
+    return digests
+
+
+def verify_shards(store: Store, shards: Sequence[Shard], advance: Advance = None) -> None:
+    digests = stored_digests(store, [([shard], shard.box) for shard in shards], advance)
+    for shard, digest in zip(shards, digests, strict=True):
+        if digest != shard.digest:
+            raise mismatch(store, shard.name)
+
+
+def mismatch(store: Store, table: str) -> Damaged:
+    return Damaged(f"{table}, as read from {store.uri}, does not match the digest that was saved")
+
+
+class Verifier:
+    """Verifies checkpoints of one store, and reads no shard again that it has found whole."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._whole: set[tuple[Box, int, tuple[Chunk, ...]]] = set()
+
+    def unverified(self, point: Point) -> list[Shard]:
+        manifest = self._catalog.manifest(point)
+        Tables(manifest)  # Checks that every copy has its original.
+        return [s for s in layers.stored_shards(manifest) if _identity(s) not in self._whole]
+
+    def verify(self, point: Point, advance: Advance = None) -> None:
+        shards = self.unverified(point)
+        verify_shards(self._catalog.store, shards, advance)
+        self._whole.update(map(_identity, shards))
+
+
+def _identity(shard: Shard) -> tuple[Box, int, tuple[Chunk, ...]]:
+    return shard.box, shard.digest, tuple(shard.chunks)
+
+
+def with_way_out(store: Store, damage: Damaged) -> Damaged:
+    """The same error, saying too which step is the newest that still restores."""
+    try:
+        catalog = Catalog(store)
+        verifier = Verifier(catalog)
+        points = [point for point in catalog.points() if catalog.in_lineage(point)]
+        for point in reversed(points):
+            try:
+                verifier.verify(point)
+            except Damaged:
+                continue
+            step = catalog.checkpoint(point).step
+            return Damaged(f"{damage}; the newest step that still restores is {step}")
+    except Damaged:
+        pass
+    except DeltaDeckError:
+        return damage
+    return Damaged(f"{damage}; no step still restores")
