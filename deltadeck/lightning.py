@@ -27,7 +27,7 @@ except ModuleNotFoundError as error:
 from deltadeck.store.backends.uri import Uri
 from deltadeck.train.checkpointer import Checkpointer
 from deltadeck.train.process import termination
-from deltadeck.train.state.adapters import RngMember, members_of
+from deltadeck.train.state.adapters import RngAdapter, adapters_of
 
 _FETCHER_STATE = ("fetched", "done", "batches")
 """From a loader with no length, Lightning holds one batch in advance."""
@@ -80,7 +80,7 @@ class _TrainerState:
         if not self.restored:
             return
         module, connector = self._trainer.lightning_module, self._trainer._checkpoint_connector
-        self._rng = RngMember(None).save()
+        self._rng = RngAdapter(None).save()
         checkpoint = connector._loaded_checkpoint = self.restored["checkpoint"]
         checkpoint["state_dict"] = module.state_dict() | checkpoint["state_dict"]
         module.on_load_checkpoint(checkpoint)
@@ -93,7 +93,7 @@ class _TrainerState:
         if not state:
             return
         for loader, place in zip(loop._combined_loader.flattened, state["loaders"], strict=True):
-            members_of({"loader": loader})["loader"].load(place)
+            adapters_of({"loader": loader})["loader"].load(place)
         loop._data_fetcher.iterator = iter(loop._combined_loader)
         vars(loop._data_fetcher).update(state["fetcher"])
         self._trainer.callback_metrics.update(state["metrics"])
@@ -101,7 +101,7 @@ class _TrainerState:
             self._trainer.lightning_module.get_parameter(name).grad = gradient
         for inner in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
             inner.on_iteration_done()
-        RngMember(None).load(self._rng)
+        RngAdapter(None).load(self._rng)
 
     def _accumulating(self) -> bool:
         return self.within_epoch and self._loop._should_accumulate()

@@ -24,7 +24,7 @@ def verify(
     """
     # These load NumPy and Numba, which `ls` has no time for.
     from deltadeck.store.format.layers import stored_size
-    from deltadeck.verify.checkpoints import Verifier, with_way_out
+    from deltadeck.verify.checkpoints import Verifier, add_recovery_hint
 
     def check(catalog: Catalog) -> list[int]:
         one = catalog.find(step)
@@ -40,7 +40,7 @@ def verify(
     try:
         steps = with_catalog(store, check)
     except Damaged as damage:
-        raise with_way_out(store, damage) from damage
+        raise add_recovery_hint(store, damage) from damage
     if as_json:
         print(json.dumps({"verified": steps}))
     else:

@@ -81,7 +81,7 @@ def _flatten(
             rows[box.row : box.row + box.rows] = torch.from_numpy(matrix)
         return tensor
 
-    values = {name: tree.put_together(node, supply) for name, node in trees.items()}
+    values = {name: tree.unflatten(node, supply) for name, node in trees.items()}
     try:
         items, paths = flatten_state_dict(values)
     except ValueError as error:

@@ -16,7 +16,7 @@ from deltadeck.store.catalog.tables import Tables
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import owner
 from deltadeck.store.format.records import Shard
-from deltadeck.verify.checkpoints import with_way_out
+from deltadeck.verify.checkpoints import add_recovery_hint
 
 
 class Selection(NamedTuple):
@@ -45,7 +45,7 @@ def export(
     try:
         return with_catalog(store, attempt)
     except Damaged as damage:
-        raise with_way_out(store, damage) from damage
+        raise add_recovery_hint(store, damage) from damage
 
 
 def _select(catalog: Catalog, step: int | None, rank: int, only: Collection[str]) -> Selection:

@@ -74,7 +74,7 @@ def _take_apart(
         tensors[name] = tensor
         return nodes.Table(name, sharded=id(tensor) in foreign.sharded)
 
-    return nodes.encode({k: tree.take_apart(v, (k,), add) for k, v in state.items()}), tensors
+    return nodes.encode({k: tree.flatten(v, (k,), add) for k, v in state.items()}), tensors
 
 
 def _write(

@@ -74,5 +74,5 @@ def _rebuild(foreign: Foreign, metadata: dict[str, str]) -> None:
         return tensor
 
     plain = plain_tables(trees)
-    foreign.value = {name: tree.put_together(node, supply) for name, node in trees.items()}
+    foreign.value = {name: tree.unflatten(node, supply) for name, node in trees.items()}
     foreign.named, foreign.step = True, int(metadata[layout.STEP])

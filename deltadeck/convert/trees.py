@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from deltadeck.store.format import nodes
-from deltadeck.store.format.nodes import Dict, Made, Node, Table
+from deltadeck.store.format.nodes import Dict, Node, Table, TaggedValue
 from deltadeck.train.restore.combine import combine
 
 
@@ -22,7 +22,7 @@ def plain_tables(trees: Mapping[str, Node]) -> set[str]:
     def walk(node: Node) -> Iterator[str]:
         if isinstance(node, Table):
             yield node.name
-        elif isinstance(node, Dict) or (isinstance(node, Made) and node.kind == "list"):
+        elif isinstance(node, Dict) or (isinstance(node, TaggedValue) and node.kind == "list"):
             for child in node.values if isinstance(node, Dict) else node.parts:
                 yield from walk(child)
 

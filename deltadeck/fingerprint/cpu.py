@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deltadeck.fingerprint import kernels, parallel
 from deltadeck.fingerprint.hash import MASK
-from deltadeck.fingerprint.tracker import Copy, Rows, Tracker
+from deltadeck.fingerprint.tracker import Copy, RowFingerprints, Rows
 from deltadeck.store.format.geometry import Box
 
 _THREAD_BYTES = 1 << 20
@@ -41,12 +41,12 @@ class CpuEngine:
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads or min(len(os.sched_getaffinity(0)), 8)
 
-    def track(self, box: Box) -> Tracker:
+    def track(self, box: Box) -> RowFingerprints:
         rows = box.rows if box.width else 0
-        prints, dirty = np.zeros(rows, np.uint64), np.zeros(rows, np.bool_)
+        fingerprints, dirty = np.zeros(rows, np.uint64), np.zeros(rows, np.bool_)
         counts = np.zeros(box.blocks, np.int64)
-        fixed = *box, box.block_rows, _address(prints), _address(dirty), _address(counts)
-        return Tracker(box, prints, dirty, counts, fixed=fixed)
+        fixed = *box, box.block_rows, _address(fingerprints), _address(dirty), _address(counts)
+        return RowFingerprints(box, fingerprints, dirty, counts, fixed=fixed)
 
     def scan(self, shards: Sequence[Rows]) -> None:
         if not shards:

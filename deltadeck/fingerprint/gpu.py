@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from deltadeck.fingerprint import gpu_kernel
 from deltadeck.fingerprint.hash import MASK, PAIR_BYTES
-from deltadeck.fingerprint.tracker import Copy, Rows, Tracker
+from deltadeck.fingerprint.tracker import Copy, RowFingerprints, Rows
 from deltadeck.store.format.geometry import BLOCK_BYTES, Box
 
 _TILE_PAIRS = 1024
@@ -32,13 +32,13 @@ class GpuEngine:
         self._device, self._budget = device, gather_bytes
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def track(self, box: Box) -> Tracker:
+    def track(self, box: Box) -> RowFingerprints:
         rows = box.rows if box.width else 0
         # Made outside inference mode, or later steps could not write to them.
         with torch.inference_mode(False):
-            prints = torch.zeros(rows, dtype=torch.int64, device=self._device)
+            fingerprints = torch.zeros(rows, dtype=torch.int64, device=self._device)
             dirty = torch.zeros(rows, dtype=torch.bool, device=self._device)
-        return Tracker(box, prints, dirty, np.zeros(box.blocks, np.int64))
+        return RowFingerprints(box, fingerprints, dirty, np.zeros(box.blocks, np.int64))
 
     def scan(self, shards: Sequence[Rows]) -> None:
         ids = [None if shard.only is None else shard.only.nonzero()[:, 0] for shard in shards]
@@ -152,8 +152,8 @@ def _launch(shard: Rows, ids: torch.Tensor | None, totals: torch.Tensor, mark: b
     rows = _TILE_PAIRS // pairs
     gpu_kernel.scan[(triton.cdiv(count, rows),)](
         data,
-        tracker.prints if ids is None else ids,
-        tracker.prints,
+        tracker.fingerprints if ids is None else ids,
+        tracker.fingerprints,
         tracker.dirty.view(torch.uint8),
         totals,
         count,

@@ -20,7 +20,7 @@ def _word(value: tl.constexpr) -> tl.tensor:
 def scan(
     data: tl.tensor,
     ids: tl.tensor,
-    prints: tl.tensor,
+    fingerprints: tl.tensor,
     dirty: tl.tensor,
     totals: tl.tensor,
     count: tl.tensor,
@@ -66,12 +66,12 @@ def scan(
         sums += tl.where((pair < WIDTH)[None, :], (a * b) ^ tl.umulhi(a, b), _word(0))
     new = tl.sum(sums, 1)
 
-    old = tl.load(prints + row, mask=live, other=0).to(tl.uint64, bitcast=True)
+    old = tl.load(fingerprints + row, mask=live, other=0).to(tl.uint64, bitcast=True)
     changed = live & (new != old)
     changes = tl.sum(changed.to(tl.int64), 0)
     if changes > 0:
         tl.debug_barrier()
-        tl.store(prints + row, new.to(tl.int64, bitcast=True), mask=changed)
+        tl.store(fingerprints + row, new.to(tl.int64, bitcast=True), mask=changed)
         z = (first_row + row + 1).to(tl.uint64) * _word(_MIX_STEP)
         z = (z ^ (z >> _word(30))) * _word(_MIX_FIRST)
         z = (z ^ (z >> _word(27))) * _word(_MIX_SECOND)

@@ -13,8 +13,8 @@ def kernel(signature: str) -> Callable[[Callable[..., Any]], Any]:
     return lambda function: _compile(numba.njit, signature, function, nogil=True)
 
 
-def team_kernel(function: Callable[[int], None]) -> Any:
-    """For a C function of one address, which `team.run` calls on several threads."""
+def parallel_kernel(function: Callable[[int], None]) -> Any:
+    """For a C function of one address, which `parallel.run` calls on several threads."""
     return _compile(numba.cfunc, "void(int64)", function, error_model="numpy")
 
 

@@ -25,7 +25,7 @@ from deltadeck.fingerprint.intrinsics import (
     stream,
     trailing_zeros,
 )
-from deltadeck.fingerprint.jit import inline, team_kernel
+from deltadeck.fingerprint.jit import inline, parallel_kernel
 from deltadeck.fingerprint.simd import GROUP_BYTES, sum_of_groups
 
 Word = Any
@@ -34,7 +34,9 @@ Word = Any
 # A call: the next job, how many there are, the arrays of shards and of jobs, and a flag.
 CURSOR, COUNT, SHARDS, JOBS, REHASH = range(0, 40, 8)
 # A shard: its addresses and geometry, then what the kernels add up for it.
-DATA, STRIDE, ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, PRINTS, DIRTY, COUNTS, ONLY = range(0, 88, 8)
+DATA, STRIDE, ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, FINGERPRINTS, DIRTY, COUNTS, ONLY = range(
+    0, 88, 8
+)
 DIGEST, CHANGED, SHARD_BYTES = 88, 96, 104
 # A scan's job: a shard's number and a block's. A gather's: a shard's number, some of its rows, and
 # where they and their ids go (0 for a whole block).
@@ -135,7 +137,11 @@ def _stream_copy(target: int, source: int, size: int) -> None:
 def _scan_rows(shard: int, block: int, start: int, count: int, marked: int, width: int) -> None:
     """Scan `count` rows from `start` on: all in turn, or those that `marked` lists."""
     data, stride, first_row = _field(shard, DATA), _field(shard, STRIDE), _field(shard, ROW)
-    column, prints, dirty = _field(shard, COLUMN), _field(shard, PRINTS), _field(shard, DIRTY)
+    column, fingerprints, dirty = (
+        _field(shard, COLUMN),
+        _field(shard, FINGERPRINTS),
+        _field(shard, DIRTY),
+    )
     lead = min(_AHEAD // width + 1, 16)
     digest, changed, fresh = uint64(0), 0, 0
     for i in range(count):
@@ -145,10 +151,10 @@ def _scan_rows(shard: int, block: int, start: int, count: int, marked: int, widt
             row = start + int64(load32(marked + 4 * i))
             later = start + int64(load32(marked + 4 * min(i + lead, count - 1)))
             ahead = data + later * stride
-            prefetch(prints + 8 * later)
+            prefetch(fingerprints + 8 * later)
         fingerprint = _fingerprint(data + row * stride, column, width, ahead)
-        if fingerprint != load64(prints + 8 * row):
-            digest += _replace(prints + 8 * row, fingerprint, first_row + row)
+        if fingerprint != load64(fingerprints + 8 * row):
+            digest += _replace(fingerprints + 8 * row, fingerprint, first_row + row)
             changed += 1
             fresh += 1 - int64(load8(dirty + row))
             store8(dirty + row, uint64(1))
@@ -158,7 +164,7 @@ def _scan_rows(shard: int, block: int, start: int, count: int, marked: int, widt
         fetch_add(shard + CHANGED, uint64(changed))
 
 
-@team_kernel
+@parallel_kernel
 def scan(call: int) -> None:
     """Refresh the fingerprints of each block, mark the rows that differ, and count them."""
     marked = scratch(_WINDOW_BYTES)
@@ -191,7 +197,7 @@ def scan(call: int) -> None:
             _scan_rows(shard, block, start, rows, 0, width)
 
 
-@team_kernel
+@parallel_kernel
 def gather(call: int) -> None:
     """Copy dirty rows out and clear their marks. With REHASH, refresh their fingerprints too."""
     while True:
@@ -220,10 +226,10 @@ def gather(call: int) -> None:
             store8(dirty + i, uint64(0))
         if _field(call, REHASH):
             digest, column = uint64(0), _field(shard, COLUMN)
-            prints, first_row = _field(shard, PRINTS), _field(shard, ROW)
+            fingerprints, first_row = _field(shard, FINGERPRINTS), _field(shard, ROW)
             for i in range(count):
                 row = start + (int64(load32(ids + 4 * i)) if ids else i)
                 address = out + i * width
                 fingerprint = _fingerprint(address, column, width, address + _AHEAD)
-                digest += _replace(prints + 8 * row, fingerprint, first_row + row)
+                digest += _replace(fingerprints + 8 * row, fingerprint, first_row + row)
             fetch_add(shard + DIGEST, digest)

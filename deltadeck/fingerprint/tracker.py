@@ -12,11 +12,11 @@ from deltadeck.store.format.geometry import Box, Cut, cut_chunks
 
 
 @dataclass(eq=False)
-class Tracker:
+class RowFingerprints:
     """A row that is not dirty has, in the store or on its way there, the content of its print."""
 
     box: Box
-    prints: Any
+    fingerprints: Any
     """A 64-bit fingerprint for each row, on the shard's device."""
     dirty: Any
     """A flag for each row, on the shard's device."""
@@ -47,7 +47,7 @@ class Tracker:
 class Rows(msgspec.Struct, gc=False):
     """A shard as it is now."""
 
-    tracker: Tracker
+    tracker: RowFingerprints
     matrix: Any
     """Its bytes, as rows by width: a `Span` for the CPU engine, else a tensor."""
     only: Any = None
@@ -66,7 +66,7 @@ class Copy(msgspec.Struct, gc=False):
 class Engine(Protocol):
     """Finds and takes the dirty rows of the shards on one device."""
 
-    def track(self, box: Box) -> Tracker:
+    def track(self, box: Box) -> RowFingerprints:
         """A tracker that has seen nothing: its prints are zero, and no row is dirty."""
 
     def scan(self, shards: Sequence[Rows]) -> None:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from deltadeck.errors import StateError
 from deltadeck.store.catalog.tables import Tables
 from deltadeck.store.format import nodes
-from deltadeck.store.format.nodes import Dict, Made, Node, Table
+from deltadeck.store.format.nodes import Dict, Node, Table, TaggedValue
 from deltadeck.store.format.records import Manifest, Shard
 
 
@@ -32,8 +32,8 @@ def served(manifest: Manifest, patterns: Sequence[str]) -> dict[str, list[Shard]
 def _outside_optimizers(node: Node) -> Iterator[str]:
     if isinstance(node, Table):
         yield node.name
-    elif isinstance(node, Made) or (isinstance(node, Dict) and not _is_optimizer(node)):
-        for child in node.parts if isinstance(node, Made) else node.values:
+    elif isinstance(node, TaggedValue) or (isinstance(node, Dict) and not _is_optimizer(node)):
+        for child in node.parts if isinstance(node, TaggedValue) else node.values:
             yield from _outside_optimizers(child)
 
 

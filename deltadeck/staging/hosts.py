@@ -31,7 +31,7 @@ class Host(Protocol):
     def predecessors(self) -> list[str]:
         """The addresses of other sidecars that may still hold a dead trainer's last checkpoint."""
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """Let go of the sidecar, waiting this long for it to finish."""
 
     def forget(self) -> None:
@@ -64,7 +64,7 @@ class PodHost:
     def predecessors(self) -> list[str]:
         return []
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """It outlives the trainer."""
 
     def forget(self) -> None:
@@ -110,12 +110,12 @@ class ChildHost:
         names = set(re.findall(rf"@({protocol.local_prefix(self._uri)}\w+)", table))
         return ["\0" + name for name in names - {self.name}]
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         self._arena.close()
         if self._process:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
+                self._process.wait(timeout)
 
     def forget(self) -> None:
         self._arena.close()

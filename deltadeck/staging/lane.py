@@ -79,10 +79,12 @@ class Lane:
         if self._copying:
             self._copying.result()
 
-    def wait_until(self, done: Callable[[], bool], patience: float, hopeful: bool = True) -> bool:
-        """Wait while the sidecar makes progress. False after `patience` seconds with none.
+    def wait_until(
+        self, done: Callable[[], bool], timeout: float, ignore_errors: bool = True
+    ) -> bool:
+        """Wait while the sidecar makes progress. False after `timeout` seconds with none.
 
-        Unless `hopeful`, give up as soon as the sidecar reports trouble.
+        Unless `ignore_errors`, give up as soon as the sidecar reports trouble.
         """
         self.flush()
         used, since = self.used, time.monotonic()
@@ -94,24 +96,24 @@ class Lane:
                 return True
             if self.used != used:
                 used, since = self.used, time.monotonic()
-            elif time.monotonic() - since > patience or (self.link.error and not hopeful):
+            elif time.monotonic() - since > timeout or (self.link.error and not ignore_errors):
                 return False
             self.link.news.wait(0.05)
 
-    def drain(self, patience: float, hopeful: bool = True) -> bool:
+    def drain(self, timeout: float, ignore_errors: bool = True) -> bool:
         """Wait, as `wait_until` does, for all that was handed over to be durable."""
-        return self.wait_until(lambda: not self.used, patience, hopeful)
+        return self.wait_until(lambda: not self.used, timeout, ignore_errors)
 
     def check(self) -> None:
         words = self._ring.words
         if words[SUPERSEDED] or words[GENERATION] != self.link.lease.generation:
             raise superseded(self.link.request.uri)
 
-    def stuck(self, patience: float) -> DeltaDeckError:
+    def stuck(self, timeout: float) -> DeltaDeckError:
         """Why waiting was in vain."""
         cause = self.link.error or "neither the sidecar nor the store answers"
         kind = StoreError if self.link.connected else StagingError
-        return kind(f"nothing has been stored for {patience:g} s: {cause}")
+        return kind(f"nothing has been stored for {timeout:g} s: {cause}")
 
     def close(self) -> None:
         self._copier.shutdown()

@@ -21,7 +21,7 @@ from deltadeck.store.format.keys import Point
 from deltadeck.store.format.policy import Retention
 from deltadeck.train import attachment, process
 from deltadeck.train.capture.lookups.finder import Lookups
-from deltadeck.train.capture.scanner import Tracking
+from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.capture.writer import Writer
 from deltadeck.train.counter import StepCounter
 from deltadeck.train.distributed.ranks import Ranks, launched
@@ -77,15 +77,15 @@ class Checkpointer:
         if not isinstance(retention, Retention | None):
             raise ConfigError(f"retention is {retention!r}; give a deltadeck.Retention")
         self._state = State(state)
-        members = self._state.members.values()
+        adapters = self._state.adapters.values()
         interval = None if every is None else parse_interval(every)
         self._timeout, self._retention = parse_duration(timeout, "timeout"), retention
         self._init_from = init_from or os.environ.get(settings.INIT_FROM)
         self._store = open_store(attachment.resolve_uri(uri, read_only))
         self.uri = self._store.uri
         self.stats = Stats()
-        alone = read_only and not (launched() and any(member.collective() for member in members))
-        self._ranks, self._tracking = Ranks(alone, self._timeout), Tracking()
+        alone = read_only and not (launched() and any(adapter.collective() for adapter in adapters))
+        self._ranks, self._scanner = Ranks(alone, self._timeout), DirtyScanner()
         self._counter = StepCounter()
         self._origin: _Origin | None = None
         self._pacer: Pacer | None = None
@@ -96,18 +96,18 @@ class Checkpointer:
         self._cleanup = cleanup = ExitStack()
         if not read_only:
             self._ranks.lead(lambda: timeline.probe(self._store))
-            size = sum(member.size() for member in members)
+            size = sum(adapter.size() for adapter in adapters)
             self._host, self._lane = attachment.attach(self.uri, size, self._ranks, self._timeout)
             self._schedule = Schedule(interval, self._lane.link.directives, self.stats)
             self._lane.link.tell(interval_seconds=self._schedule.expected_seconds)
             cleanup.callback(self._host.stop, 0)
-            cleanup.callback(self._tracking.close)
+            cleanup.callback(self._scanner.close)
             cleanup.callback(self._lane.close)
             cleanup.callback(termination.unwatch, id(self))
             if track == "lookups":
-                self._tracking.guide = Lookups(self._state.models(), self._ranks.count > 1, cleanup)
-        for member in members:
-            member.watch(self._counter.note, cleanup)
+                self._scanner.guide = Lookups(self._state.models(), self._ranks.count > 1, cleanup)
+        for adapter in adapters:
+            adapter.watch(self._counter.note, cleanup)
         self._finalizer = weakref.finalize(self, cleanup.close)
         process.on_fork(self._forget)
 
@@ -119,11 +119,11 @@ class Checkpointer:
         if not self._finalizer.alive:
             raise ConfigError(f"this Checkpointer {self._refusal}")
         started, step = time.perf_counter(), check_step(step)
-        members = self._state.without(exclude)
+        adapters = self._state.without(exclude)
         if self._pacer:
             self._ranks.gather(self._drain)
         self._origin = self._pacer = None
-        self._tracking.shards.clear()
+        self._scanner.shards.clear()
         rollback = None
         if step is not None and attachment.in_pod() and self._lane and not self._restores:
             rollback = os.environ.get(settings.WORKLOAD, ""), step
@@ -138,12 +138,12 @@ class Checkpointer:
             return Choice.of(catalog, step)
 
         store = self._store
-        done = restore(store, choose, members, self._ranks, self._tracking)
+        done = restore(store, choose, adapters, self._ranks, self._scanner)
         fork = done[0].checkpoint.point if done else None
         if not done and self._init_from:
             store = open_store(self._init_from)
             done = restore(
-                store, lambda c: Choice.of(c, step), members, self._ranks, self._tracking
+                store, lambda c: Choice.of(c, step), adapters, self._ranks, self._scanner
             )
         if done:
             (choice, filled), seconds = done, time.perf_counter() - started
@@ -173,7 +173,7 @@ class Checkpointer:
         self._writable().show_step(step)
         if pacer.after_step(step):
             log.info("SIGTERM: saving step %d and exiting", step)
-            self._finish(sidecar_patience=0)
+            self._finish(sidecar_timeout=0)
             raise SystemExit(process.EXIT_CODE)
 
     def save(self, *, keep: bool = True) -> None:
@@ -209,11 +209,11 @@ class Checkpointer:
             return
         try:  # This step is half done, and the other ranks may be gone: only finish what is staged.
             if self._lane:
-                self._lane.drain(10, hopeful=False)
+                self._lane.drain(10, ignore_errors=False)
         except DeltaDeckError as failure:
             log.warning("the last checkpoint was not stored: %s", failure)
         finally:
-            self._release(sidecar_patience=1)
+            self._release(sidecar_timeout=1)
 
     def _writable(self) -> Lane:
         if self._lane is None:
@@ -233,7 +233,7 @@ class Checkpointer:
             return timeline.claim(self._store, fork, self._ranks.count, self._retention, rollback)
 
         values, ranks = self._state.values, self._ranks
-        writer = Writer(lane, ranks, self._tracking, ranks.lead(claim))
+        writer = Writer(lane, ranks, self._scanner, ranks.lead(claim))
         termination.watch(self)
         self._pacer = Pacer(writer, lane, ranks, self._schedule, values, self._counter.origin)
         return self._pacer
@@ -248,7 +248,7 @@ class Checkpointer:
         if self._lane and not self._lane.drain(self._timeout):
             raise self._lane.stuck(self._timeout)
 
-    def _finish(self, sidecar_patience: float) -> None:
+    def _finish(self, sidecar_timeout: float) -> None:
         try:
             if self._lane:
                 saved = self._pacer.saved_step if self._pacer else self._counter.origin
@@ -258,17 +258,17 @@ class Checkpointer:
             self._ranks.gather(self._drain)
             self._ranks.close()
         except BaseException:
-            sidecar_patience = 0  # It goes on trying by itself.
+            sidecar_timeout = 0  # It goes on trying by itself.
             raise
         finally:
-            self._release(sidecar_patience)
+            self._release(sidecar_timeout)
 
-    def _release(self, sidecar_patience: float) -> None:
+    def _release(self, sidecar_timeout: float) -> None:
         if self._finalizer.alive:
             self._lane, self._pacer, self._refusal = None, None, "is closed"
             self._finalizer()
             if self._host:
-                self._host.stop(sidecar_patience)
+                self._host.stop(sidecar_timeout)
 
     def _forget(self) -> None:
         self._finalizer.detach()

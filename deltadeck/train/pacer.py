@@ -62,15 +62,15 @@ class Pacer:
             self._vote_is_stale = False
         return False
 
-    def checkpoint(self, step: int, keep: bool, patience: float | None) -> bool:
+    def checkpoint(self, step: int, keep: bool, timeout: float | None) -> bool:
         """Try to capture this step, as `Writer.checkpoint` does."""
         self._vote_is_stale = True
         with self._stalling():
-            written = self._writer.checkpoint(self._values, step, keep or self._keep_next, patience)
+            written = self._writer.checkpoint(self._values, step, keep or self._keep_next, timeout)
         if written:
             self.saved_step, self._keep_next = step, False
             schedule = self._schedule
-            schedule.record(written, periodic=patience is None)
+            schedule.record(written, periodic=timeout is None)
             self._lane.link.tell(
                 interval_seconds=schedule.expected_seconds,
                 stall_seconds=schedule.stats.stall_seconds,

@@ -75,7 +75,7 @@ def _identity(shard: Shard) -> tuple[Box, int, tuple[Chunk, ...]]:
     return shard.box, shard.digest, tuple(shard.chunks)
 
 
-def with_way_out(store: Store, damage: Damaged) -> Damaged:
+def add_recovery_hint(store: Store, damage: Damaged) -> Damaged:
     """The same error, saying too which step is the newest that still restores."""
     try:
         catalog = Catalog(store)

@@ -18,7 +18,7 @@ _engine = CpuEngine(1)  # The other cores are for lookups.
 def fingerprints(rows: Matrix, column: int = 0) -> NDArray[np.uint64]:
     tracker = _engine.track(Box(0, len(rows), column, rows.shape[1]))
     _engine.scan([Rows(tracker, Span.of(rows))])
-    prints: NDArray[np.uint64] = tracker.prints
+    prints: NDArray[np.uint64] = tracker.fingerprints
     return prints
 
 

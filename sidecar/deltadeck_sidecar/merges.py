@@ -36,9 +36,9 @@ class Merges:
                 log.warning("the merge failed; it is tried again in %.0f s", self._pause)
             self._watcher.ring_bell()
 
-    def finish(self, patience: float) -> None:
+    def finish(self, timeout: float) -> None:
         """Give the running merge, and then a last one, this long. The next run resumes them."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         self._await(deadline)
         if self._may_wait(deadline) and self._watcher.look().merge_due:
             self._start()

@@ -11,14 +11,14 @@ from deltadeck.merge import collection, run
 from deltadeck.store.catalog import timeline
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.format import keys, nodes, records
-from deltadeck.store.format.nodes import Blob, Made
+from deltadeck.store.format.nodes import Blob, TaggedValue
 from deltadeck.store.format.records import Commit, Ledger
 from tests.faults import fuzz
 from tests.faults.crashes import EAGER
 from tests.faults.damage import restored
 from tests.faults.processes import Process
 
-HUGE = Made("range", [0, 1 << 40, 1])
+HUGE = TaggedValue("range", [0, 1 << 40, 1])
 
 
 def edit(store, key, kind, change):
@@ -58,7 +58,9 @@ def test_a_crafted_value_runs_no_code(sample, folder_uri, tmp_path, kind):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    add_value(sample.copy_to(folder_uri), Made(kind, ["O", None, Blob(pickle.dumps(Planted()))]))
+    add_value(
+        sample.copy_to(folder_uri), TaggedValue(kind, ["O", None, Blob(pickle.dumps(Planted()))])
+    )
     with pytest.raises(deltadeck.Damaged, match=f"impossible {kind}"):
         deltadeck.load(folder_uri)
     assert not (tmp_path / "ran").exists()
@@ -67,10 +69,10 @@ def test_a_crafted_value_runs_no_code(sample, folder_uri, tmp_path, kind):
 @pytest.mark.parametrize(
     "node",
     [
-        Made("deque", [HUGE, None]),
-        Made("inline", ["u1", HUGE, Blob(b"1")]),
-        Made("inline", [HUGE, None, Blob(b"1")]),
-        Made("bytearray", [1 << 40]),
+        TaggedValue("deque", [HUGE, None]),
+        TaggedValue("inline", ["u1", HUGE, Blob(b"1")]),
+        TaggedValue("inline", [HUGE, None, Blob(b"1")]),
+        TaggedValue("bytearray", [1 << 40]),
     ],
     ids=["deque", "shape", "dtype", "bytearray"],
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deltadeck
-from deltadeck.train.capture.scanner import Tracking
+from deltadeck.train.capture.scanner import DirtyScanner
 from tests.exact import assert_same, deep_copy
 from tests.faults import proxy as faults
 from tests.faults.crashes import Trainer
@@ -108,7 +108,7 @@ def test_ctrl_c_in_mid_capture_stores_nothing_torn_and_restore_carries_on(
     with Life(folder_uri, history, salt=1, timeout="20s") as life:
         life.train(3)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Tracking, "gather", interrupt)
+            patch.setattr(DirtyScanner, "gather", interrupt)
             life.train(1)
         with pytest.raises(deltadeck.StagingError, match="cut short; call restore"):
             life.ckpt.save()

@@ -17,7 +17,7 @@ def prints_of(matrix):
     matrix = np.ascontiguousarray(matrix).view(np.uint8)
     tracker = ENGINE.track(Box(0, len(matrix), 0, matrix.shape[1]))
     ENGINE.scan([Rows(tracker, Span.of(matrix))])
-    return tracker.prints
+    return tracker.fingerprints
 
 
 @settings(max_examples=5)

@@ -59,7 +59,7 @@ class Twins:
 
     def agree(self):
         ours, theirs = self.ours.tracker, self.theirs.tracker
-        assert np.array_equal(theirs.prints.cpu().numpy().view(np.uint64), ours.prints)
+        assert np.array_equal(theirs.fingerprints.cpu().numpy().view(np.uint64), ours.fingerprints)
         assert np.array_equal(theirs.dirty.cpu().numpy(), ours.dirty)
         assert np.array_equal(theirs.counts, ours.counts)
         assert (theirs.digest, theirs.changed) == (ours.digest, ours.changed)

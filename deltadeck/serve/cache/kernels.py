@@ -17,7 +17,7 @@ from deltadeck.fingerprint.intrinsics import (
     store32,
     trailing_zeros,
 )
-from deltadeck.fingerprint.jit import inline, kernel, team_kernel
+from deltadeck.fingerprint.jit import inline, kernel, parallel_kernel
 from deltadeck.serve.cache import sets
 from deltadeck.serve.cache.sets import EPOCH, HALF_LIFE, MOST_HITS, WAYS, WHOLE
 
@@ -129,7 +129,7 @@ def gather(cache: Words, ids: Words, out: int, fates: Bytes, deep: bool, cursor:
                 copy(target + i * width, sources[i], width)
 
 
-@team_kernel
+@parallel_kernel
 def gather_together(address: int) -> None:
     call = carray(_pointer(address), BEYOND + 1, np.int64)
     cache = carray(_pointer(call[CACHE]), FIELDS, np.int64)

@@ -34,14 +34,14 @@ class Dict(msgspec.Struct, frozen=True, array_like=True, tag="dict"):
     """A module's `_metadata`, from which `load_state_dict` reads versions."""
 
 
-class Made(msgspec.Struct, frozen=True, array_like=True, tag="made"):
+class TaggedValue(msgspec.Struct, frozen=True, array_like=True, tag="made"):
     """A value that `deltadeck.train.state.tree` makes from these parts, by its kind."""
 
     kind: str
     parts: list["Node"]
 
 
-Node = Union[None, bool, int, float, str, Table, Blob, Dict, Made]  # noqa: UP007
+Node = Union[None, bool, int, float, str, Table, Blob, Dict, TaggedValue]  # noqa: UP007
 
 
 def owner(name: str) -> str:
@@ -75,7 +75,7 @@ def tables_in(node: Node, path: Path) -> Iterator[tuple[Table, Path]]:
             yield from tables_in(key, (*path, None))
             yield from tables_in(item, (*path, key))
         yield from tables_in(node.metadata, (*path, "_metadata"))
-    elif isinstance(node, Made):
+    elif isinstance(node, TaggedValue):
         for number, part in enumerate(node.parts):
             yield from tables_in(part, (*path, number))
 

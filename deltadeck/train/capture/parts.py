@@ -12,7 +12,7 @@ from deltadeck.store.format import extents, keys
 from deltadeck.store.format.geometry import Cut
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk
-from deltadeck.train.capture.scanner import Tracked
+from deltadeck.train.capture.scanner import ShardState
 
 PART_BYTES = 16 << 20
 _NOTE_BYTES = 64
@@ -22,7 +22,7 @@ _NOTE_BYTES = 64
 class Part(NamedTuple):
     size: int
     note: bytes
-    contents: list[tuple[Tracked, Cut, Chunk]]
+    contents: list[tuple[ShardState, Cut, Chunk]]
 
     @property
     def slot(self) -> int:
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def plan_parts(
-    shards: Iterable[Tracked], point: Point, rank: int, first: int, largest_slot: int
+    shards: Iterable[ShardState], point: Point, rank: int, first: int, largest_slot: int
 ) -> Iterator[Part]:
     """The parts for all dirty rows, numbered from `first`. Lazy: a lane may take only a few."""
     cuts = (

@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 
 from deltadeck.errors import StagingError
 from deltadeck.fingerprint.cpu import CpuEngine
-from deltadeck.fingerprint.tracker import Copy, Engine, Rows, Tracker
+from deltadeck.fingerprint.tracker import Copy, Engine, RowFingerprints, Rows
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Chunk
 from deltadeck.train.state.pieces import Piece, bytes_of
 
 
 @dataclass(eq=False)
-class Tracked:
+class ShardState:
     """A shard that this rank holds, and how far it has been written."""
 
     piece: Piece
-    tracker: Tracker
+    tracker: RowFingerprints
     device: torch.device
     owned: bool = False
     """Whether its clean rows are in this rank's own chunks. If not, owning it means writing all."""
@@ -38,16 +38,16 @@ class Tracked:
         return Rows(self.tracker, self.matrix, only)
 
 
-Refresh = Callable[[Sequence[tuple[Tracked, object]]], None]
+Refresh = Callable[[Sequence[tuple[ShardState, object]]], None]
 """Scans shards: in each, the rows that its flags select, or all if those are None."""
 
 
-class Tracking:
+class DirtyScanner:
     def __init__(self) -> None:
-        self.shards: dict[tuple[str, Box], Tracked] = {}
+        self.shards: dict[tuple[str, Box], ShardState] = {}
         self._engines: dict[torch.device, Engine] = {}
         self._pinned: int | None = None
-        self.guide: Callable[[Sequence[Tracked], Refresh, bool], None] | None = None
+        self.guide: Callable[[Sequence[ShardState], Refresh, bool], None] | None = None
         """If set, it chooses the rows that a scan reads."""
 
     def scan(self, pieces: Iterable[Piece], thorough: bool = True) -> None:
@@ -59,7 +59,7 @@ class Tracking:
             key, device = (piece.name, piece.box), piece.tensor.device
             shard = known.pop(key, None)
             if shard is None or shard.piece[:4] != piece[:4] or shard.device != device:
-                shard = Tracked(piece, self._engine(device).track(piece.box), device)
+                shard = ShardState(piece, self._engine(device).track(piece.box), device)
             shard.piece, shard.matrix = piece, None
             self.shards[key] = shard
         if self.guide:
@@ -67,7 +67,7 @@ class Tracking:
         else:
             self._refresh([(shard, None) for shard in self.shards.values()])
 
-    def _refresh(self, shards: Sequence[tuple[Tracked, object]]) -> None:
+    def _refresh(self, shards: Sequence[tuple[ShardState, object]]) -> None:
         by_device: dict[torch.device, list[Rows]] = defaultdict(list)
         for shard, only in shards:
             by_device[shard.device].append(shard.rows(only))

@@ -23,14 +23,14 @@ from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Commit, RankState, Shard
 from deltadeck.train.capture.parts import PART_BYTES, Part, plan_parts
-from deltadeck.train.capture.scanner import Tracked, Tracking
+from deltadeck.train.capture.scanner import DirtyScanner, ShardState
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.state.snapshot import Snapshot
 from deltadeck.units import format_size
 
 _SHRINKING = 0.8
 """A pre-copy converges while each round leaves at most this share of the round before."""
-_PATIENCE_SECONDS = 5.0
+_BLOCKING_SECONDS = 5.0
 """How long a periodic checkpoint blocks on a store that says nothing."""
 
 
@@ -55,8 +55,8 @@ class _Draft(NamedTuple):
 
 
 class Writer:
-    def __init__(self, lane: Lane, ranks: Ranks, tracking: Tracking, claim: Claim) -> None:
-        self._lane, self._ranks, self._tracking = lane, ranks, tracking
+    def __init__(self, lane: Lane, ranks: Ranks, scanner: DirtyScanner, claim: Claim) -> None:
+        self._lane, self._ranks, self._scanner = lane, ranks, scanner
         self._point, self._stamp, self._parts = claim.first, claim.stamp, 0
         lane.discard()
         self._written: dict[str, int] = defaultdict(int)
@@ -79,16 +79,16 @@ class Writer:
         """Ship more of the rows that are known to be dirty. It involves no other rank."""
         if self._lane.fitting([min(PART_BYTES, self._lane.largest_slot)]):
             self._stage(self._fitting()[0], rehash=True)
-            self._tracking.release(keep_tensors=True)
+            self._scanner.release(keep_tensors=True)
 
     def checkpoint(
-        self, values: Callable[[], dict[str, Any]], step: int, keep: bool, patience: float | None
+        self, values: Callable[[], dict[str, Any]], step: int, keep: bool, timeout: float | None
     ) -> Written | None:
         """Capture this step on all ranks, or return None on all and go on as a pre-copy.
 
-        With `patience`, block until it is staged, for as long as the store makes progress.
+        With `timeout`, block until it is staged, for as long as the store makes progress.
         """
-        snapshot = self._scan(values, step, thorough=patience is not None)
+        snapshot = self._scan(values, step, thorough=timeout is not None)
         state = nodes.encode(snapshot.trees)
         parts, whole = self._fitting()
         draft = self._draft(snapshot, state, parts, step, keep) if whole else None
@@ -106,19 +106,19 @@ class Writer:
         self._stage(parts, rehash=False)
         if not all_fit:
             draft = None
-            if patience is not None or block:
-                draft = self._stream(lambda: self._draft(snapshot, state, [], step, keep), patience)
+            if timeout is not None or block:
+                draft = self._stream(lambda: self._draft(snapshot, state, [], step, keep), timeout)
             if not all(self._ranks.gather(lambda: self._check(draft) and draft is not None)):
                 draft = None
-        if patience is None:  # Once a pre-copy has failed to converge, the next is not tried.
+        if timeout is None:  # Once a pre-copy has failed to converge, the next is not tried.
             self._diverges = diverges and backlog > self._lane.capacity
         self._backlog = None if draft else backlog
-        self._tracking.release(keep_tensors=not draft)
+        self._scanner.release(keep_tensors=not draft)
         return self._commit(draft) if draft else None
 
     def _inherit(self, tables: Tables) -> None:
         """Let the first commit name the restored chunks, where a shard is as it was stored."""
-        for shard in self._tracking.shards.values():
+        for shard in self._scanner.shards.values():
             name = shard.piece.name
             for stored in tables.held(name):
                 identity = name, stored.dtype, stored.shape, stored.box
@@ -127,14 +127,14 @@ class Writer:
 
     def _scan(self, values: Callable[[], dict[str, Any]], step: int, thorough: bool) -> Snapshot:
         """Find the changed rows, and which rank writes each shard that several hold alike."""
-        tracking, rank, snapshots = self._tracking, self._ranks.rank, []
+        scanner, rank, snapshots = self._scanner, self._ranks.rank, []
 
         def look() -> tuple[int, list[int]]:
             snapshots.append(Snapshot(values()))
             self._start_change()
-            tracking.scan(snapshots[0].all_pieces(), thorough)
+            scanner.scan(snapshots[0].all_pieces(), thorough)
             self._torn = False
-            return step, [_identity(s) for s in tracking.shards.values() if self._ranks.count > 1]
+            return step, [_identity(s) for s in scanner.shards.values() if self._ranks.count > 1]
 
         views = self._ranks.gather(look)
         if len(steps := {view[0] for view in views}) > 1:
@@ -145,7 +145,7 @@ class Writer:
         identities = iter(views[rank][1])
         self._owners = {}
         self._start_change()
-        for key, shard in tracking.shards.items():
+        for key, shard in scanner.shards.items():
             owner = self._owners[key] = first.get(next(identities, -1), rank)
             if shard.owned != (owner == rank):
                 shard.owned, shard.chunks, shard.extends = owner == rank, [], False
@@ -153,8 +153,8 @@ class Writer:
         self._torn = False
         return snapshots[0]
 
-    def _owned(self) -> Iterator[Tracked]:
-        return (shard for shard in self._tracking.shards.values() if shard.owned)
+    def _owned(self) -> Iterator[ShardState]:
+        return (shard for shard in self._scanner.shards.values() if shard.owned)
 
     def _dirty_bytes(self) -> int:
         return sum(int(s.tracker.counts.sum()) * s.piece.box.width for s in self._owned())
@@ -186,7 +186,7 @@ class Writer:
                 self._written[shard.piece.name] += chunk.size(width)
         self._parts += len(parts)
         if copies:
-            self._lane.hand_over(self._tracking.gather(copies, self._lane.memory, rehash))
+            self._lane.hand_over(self._scanner.gather(copies, self._lane.memory, rehash))
         self._torn = False
 
     def _start_change(self) -> None:
@@ -195,15 +195,15 @@ class Writer:
             raise StagingError("an earlier capture was cut short; call restore(), or start again")
         self._torn = True
 
-    def _stream(self, make_draft: Callable[[], _Draft], patience: float | None) -> _Draft | None:
+    def _stream(self, make_draft: Callable[[], _Draft], timeout: float | None) -> _Draft | None:
         """Block, and ship the rest as room appears. None if the store makes no progress."""
         lane = self._lane
 
         def room_for(size: int) -> bool:
             return lane.wait_until(
                 lambda: lane.fitting([min(size, lane.largest_slot)]) == 1,
-                _PATIENCE_SECONDS if patience is None else patience,
-                hopeful=patience is not None,
+                _BLOCKING_SECONDS if timeout is None else timeout,
+                ignore_errors=timeout is not None,
             )
 
         while True:
@@ -220,7 +220,7 @@ class Writer:
     ) -> _Draft:
         """The commit as it will be once these parts are staged."""
         rank, written = self._ranks.rank, sum(self._written.values())
-        coming: dict[Tracked, list[Chunk]] = defaultdict(list)
+        coming: dict[ShardState, list[Chunk]] = defaultdict(list)
         for part in parts:
             written += part.size
             for shard, _, chunk in part.contents:
@@ -228,7 +228,7 @@ class Writer:
         shards = []
         for piece in snapshot.all_pieces():
             key = piece.tied_to or piece.name, piece.box
-            shard, owner = self._tracking.shards[key], self._owners[key]
+            shard, owner = self._scanner.shards[key], self._owners[key]
             head = *piece[:4], shard.tracker.digest
             if piece.tied_to or owner != rank:
                 shards.append(Shard(*head, [], copy_of=(owner, key[0])))
@@ -257,7 +257,7 @@ class Writer:
         self._lane.hand_over()
         self._point = Point(self._point.timeline, self._point.seq + 1)
         sizes: dict[str, int] = defaultdict(int)
-        for shard in self._tracking.shards.values():
+        for shard in self._scanner.shards.values():
             shard.chunks, shard.extends = [], shard.owned
             sizes[shard.piece.name] += shard.piece.box.size
         written, self._written, self._torn = self._written, defaultdict(int), False
@@ -268,5 +268,5 @@ class Writer:
         )
 
 
-def _identity(shard: Tracked) -> int:
+def _identity(shard: ShardState) -> int:
     return xxhash.xxh3_128_intdigest(protocol.encode((*shard.piece[:4], shard.tracker.digest)))

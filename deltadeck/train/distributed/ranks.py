@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from deltadeck.errors import DeltaDeckError, StateError
 from deltadeck.log import log
-from deltadeck.train.distributed.rendezvous import meet
+from deltadeck.train.distributed.rendezvous import rendezvous
 
 Value = TypeVar("Value")
 
@@ -63,7 +63,7 @@ class Ranks:
         self._vote: _Round | None = None
         self._wait, self._gap, self._cast_time = 0, 1, time.monotonic()
         if self.count > 1:
-            self._group = self._talk(meet, self.rank, self.count, self._quiet, timeout)
+            self._group = self._talk(rendezvous, self.rank, self.count, self._quiet, timeout)
             _open_groups.add(self._group)
 
     def gather(self, action: Callable[[], Value]) -> list[Value]:
@@ -136,13 +136,13 @@ class Ranks:
 
     def _result(self, round_: _Round) -> tuple[Ballot, int, int]:
         """The verdict, the least gap and the largest size."""
-        patience = self._quiet
+        timeout = self._quiet
         while not round_.work.is_completed():
             with suppress(RuntimeError):  # A failure is raised again below.
-                round_.work.wait(timedelta(seconds=patience))
+                round_.work.wait(timedelta(seconds=timeout))
             if not round_.work.is_completed():
                 log.warning("rank %d is still waiting for the others; %s", self.rank, _ALIKE)
-                patience *= 2
+                timeout *= 2
         self._talk(round_.work.wait)
         *verdict, voting, gap, size = round_.fields.tolist()
         if voting and size:

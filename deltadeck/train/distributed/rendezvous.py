@@ -14,16 +14,18 @@ from deltadeck.errors import ConfigError
 from deltadeck.log import log
 
 
-def meet(rank: int, count: int, quiet: float, timeout: float) -> Any:
+def rendezvous(rank: int, count: int, quiet: float, timeout: float) -> Any:
     """Wait for every rank: with a warning after `quiet` seconds, and an error after `timeout`."""
     within = dist.PrefixStore  # type: ignore[attr-defined]
     store = within("deltadeck", dist.distributed_c10d._get_default_store())
     token, started, warned = secrets.token_hex(8), time.monotonic(), False
     store.set(f"token/{rank}", token)
     while True:
-        room, absent = _call_roll(store, token, rank, count)
+        rendezvous_id, absent = _call_roll(store, token, rank, count)
         if not absent:
-            return dist.ProcessGroupGloo(within(room, store), rank, count, dist.default_pg_timeout)
+            return dist.ProcessGroupGloo(
+                within(rendezvous_id, store), rank, count, dist.default_pg_timeout
+            )
         waited = time.monotonic() - started
         if waited > (timeout if warned else quiet):
             cause = (
@@ -31,7 +33,7 @@ def meet(rank: int, count: int, quiet: float, timeout: float) -> Any:
                 " Checkpointer. Make it on every rank, or read on one with deltadeck.load()"
             )
             if warned:
-                store.delete_key(f"{room}/present/{rank}")
+                store.delete_key(f"{rendezvous_id}/present/{rank}")
                 raise ConfigError(f"{cause}; if they are only slow, raise `timeout`")
             log.warning("%s", cause)
             warned = True
@@ -45,11 +47,11 @@ def _call_roll(store: Any, token: str, rank: int, count: int) -> tuple[str, list
     """
     if rank and not store.check([f"room/{token}"]):
         return "", [0]
-    room = store.get(f"room/{token}").decode() if rank else token
-    keys = [f"{room}/present/{other}" for other in range(count)]
+    rendezvous_id = store.get(f"room/{token}").decode() if rank else token
+    keys = [f"{rendezvous_id}/present/{other}" for other in range(count)]
     store.set(keys[rank], "1")
     absent = [] if store.check(keys) else [r for r, k in enumerate(keys) if not store.check([k])]
     for other in absent if rank == 0 else ():
         if store.check([f"token/{other}"]):
-            store.set(f"room/{store.get(f'token/{other}').decode()}", room)
-    return room, absent
+            store.set(f"room/{store.get(f'token/{other}').decode()}", rendezvous_id)
+    return rendezvous_id, absent

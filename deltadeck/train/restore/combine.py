@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from deltadeck.errors import StateError
-from deltadeck.store.format.nodes import Dict, Made, Node, Path, Table, dotted, tables_in
+from deltadeck.store.format.nodes import Dict, Node, Path, Table, TaggedValue, dotted, tables_in
 
 
 def combine(nodes: Sequence[Node], own: bool, path: Path) -> Node:
@@ -21,9 +21,11 @@ def combine(nodes: Sequence[Node], own: bool, path: Path) -> Node:
     if isinstance(first, Dict) and (own or len(dicts) == len(nodes)):
         return _combine_dicts(dicts, own, path)
     alike = [
-        n for n in nodes if isinstance(n, Made) and isinstance(first, Made) and _like(n, first)
+        n
+        for n in nodes
+        if isinstance(n, TaggedValue) and isinstance(first, TaggedValue) and _like(n, first)
     ]
-    if isinstance(first, Made) and (own or len(alike) == len(nodes)):
+    if isinstance(first, TaggedValue) and (own or len(alike) == len(nodes)):
         columns = enumerate(zip(*(node.parts for node in alike), strict=True))
         return replace(first, parts=[combine(parts, own, (*path, n)) for n, parts in columns])
     if own or len({_identity(node) for node in nodes}) == 1:
@@ -51,7 +53,7 @@ def _combine_dicts(dicts: list[Dict], own: bool, path: Path) -> Dict:
 
 def prune(node: Node, foreign: Callable[[Table], bool]) -> Node:
     """Drop the entries that hold only other ranks' tensors."""
-    if isinstance(node, Made):
+    if isinstance(node, TaggedValue):
         return replace(node, parts=[prune(part, foreign) for part in node.parts])
     if not isinstance(node, Dict):
         return node
@@ -66,7 +68,7 @@ def prune(node: Node, foreign: Callable[[Table], bool]) -> Node:
     return replace(node, keys=keys, values=values)
 
 
-def _like(node: Made, other: Made) -> bool:
+def _like(node: TaggedValue, other: TaggedValue) -> bool:
     return (node.kind, len(node.parts)) == (other.kind, len(other.parts))
 
 

@@ -8,14 +8,14 @@ from deltadeck.errors import ConfigError, Damaged
 from deltadeck.store.backends.uri import Uri, open_store
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
 from deltadeck.store.format import nodes
-from deltadeck.train.capture.scanner import Tracking
+from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import proof
 from deltadeck.train.restore.source import Choice, Source, check_step
-from deltadeck.train.restore.tensor_reader import Allowance, fill
+from deltadeck.train.restore.tensor_reader import MemoryBudget, fill
 from deltadeck.train.state import tree
 from deltadeck.train.state.pieces import pieces_of
-from deltadeck.verify.checkpoints import mismatch, with_way_out
+from deltadeck.verify.checkpoints import add_recovery_hint, mismatch
 
 
 def load(uri: Uri, step: int | None = None, *, rank: int = 0) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def load(uri: Uri, step: int | None = None, *, rank: int = 0) -> dict[str, Any]:
     try:
         return with_catalog(store, lambda catalog: _load(catalog, step, rank))
     except Damaged as damage:
-        raise with_way_out(store, damage) from damage
+        raise add_recovery_hint(store, damage) from damage
 
 
 def _load(catalog: Catalog, step: int | None, rank: int) -> dict[str, Any]:
@@ -39,20 +39,18 @@ def _load(catalog: Catalog, step: int | None, rank: int) -> dict[str, Any]:
     trees = {name: source.tree(name) for name in names}
     tensors: dict[str, torch.Tensor] = {}
     tied: dict[object, torch.Tensor] = {}
-    pieces, allowance = [], Allowance()
+    pieces, budget = [], MemoryBudget()
     for table, _ in (found for node in trees.values() for found in nodes.tables_in(node, ())):
         shards = source.shards(table.name)
         dtype, shape = shards[0].dtype, shards[0].shape
         content = dtype, shape, tuple(chunk for shard in shards for chunk in shard.chunks[:1])
         if content not in tied:
-            tied[content] = allowance.empty(shards[0])
+            tied[content] = budget.empty(shards[0])
             pieces += pieces_of(tied[content], table.name)
         tensors[table.name] = tied[content]
     fill(store, [(piece, source.shards(piece.name)) for piece in pieces], show=True)
-    tracking = Tracking()
-    tracking.scan(pieces)
-    for name in proof.check(store, source, Ranks(alone=True), pieces, tracking):
+    scanner = DirtyScanner()
+    scanner.scan(pieces)
+    for name in proof.check(store, source, Ranks(alone=True), pieces, scanner):
         raise mismatch(store, name)
-    return {
-        name: tree.put_together(node, lambda t: tensors[t.name]) for name, node in trees.items()
-    }
+    return {name: tree.unflatten(node, lambda t: tensors[t.name]) for name, node in trees.items()}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from deltadeck.fingerprint.hash import MASK, PAIR_BYTES
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format.geometry import Box
-from deltadeck.train.capture.scanner import Tracking
+from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore.source import Source
 from deltadeck.train.state.pieces import Piece
@@ -16,12 +16,12 @@ Share = tuple[str, Box, int]
 
 
 def _check_own(
-    store: Store, source: Source, pieces: Sequence[Piece], tracking: Tracking
+    store: Store, source: Source, pieces: Sequence[Piece], scanner: DirtyScanner
 ) -> tuple[list[str], list[Share]]:
     """The tables that this rank finds wrong, and its share of those that need every rank."""
     wrong, shares, uneven = [], [], []
     for piece in pieces:
-        shards, digest = source.shards(piece.name), tracking.digest(piece)
+        shards, digest = source.shards(piece.name), scanner.digest(piece)
         same = [shard for shard in shards if shard.box == piece.box]
         if (shards[0].dtype, shards[0].shape) != (piece.dtype, piece.shape):
             wrong.append(piece.name)
@@ -31,14 +31,14 @@ def _check_own(
             shares.append((piece.name, piece.box, digest))
             if any(box.column % PAIR_BYTES for box in (piece.box, *(s.box for s in shards))):
                 uneven.append(piece)
-    return wrong + _reread(store, source, uneven, tracking), shares
+    return wrong + _reread(store, source, uneven, scanner), shares
 
 
 def check(
-    store: Store, source: Source, ranks: Ranks, pieces: Sequence[Piece], tracking: Tracking
+    store: Store, source: Source, ranks: Ranks, pieces: Sequence[Piece], scanner: DirtyScanner
 ) -> list[str]:
     """The tables that any rank finds wrong. Digests add up, so the sharding may have changed."""
-    views = ranks.gather(lambda: _check_own(store, source, pieces, tracking))
+    views = ranks.gather(lambda: _check_own(store, source, pieces, scanner))
     wrong = [name for names, _ in views for name in names]
     found: dict[str, set[tuple[Box, int]]] = defaultdict(set)
     for _, shares in views:
@@ -55,7 +55,7 @@ def check(
     return wrong
 
 
-def _reread(store: Store, source: Source, pieces: list[Piece], tracking: Tracking) -> list[str]:
+def _reread(store: Store, source: Source, pieces: list[Piece], scanner: DirtyScanner) -> list[str]:
     """Digests do not add up across a cut inside a pair of words, so read those tables again.
 
     Each piece is compared with what the store holds there, and each stored shard with its digest
@@ -74,4 +74,4 @@ def _reread(store: Store, source: Source, pieces: list[Piece], tracking: Trackin
         ],
     )
     digests = zip(pieces, checkpoints.stored_digests(store, regions), strict=True)
-    return [piece.name for piece, digest in digests if digest != tracking.digest(piece)]
+    return [piece.name for piece, digest in digests if digest != scanner.digest(piece)]

@@ -26,7 +26,7 @@ class Filled(NamedTuple):
     merged_objects: int
 
 
-class Allowance:
+class MemoryBudget:
     """Makes tensors for stored tables, within the free memory: a record may claim any shape."""
 
     def __init__(self) -> None:

@@ -16,24 +16,24 @@ from deltadeck.train.state.snapshot import Snapshot
 _IN_PLACE_BYTES = 16 << 20
 
 
-class Member:
+class Adapter:
     """Any object with `state_dict` and `load_state_dict`."""
 
     remedy = "resize it"
     """What to do about a tensor of another shape than the checkpoint's."""
 
-    def __init__(self, thing: Any) -> None:
-        self.thing = thing
+    def __init__(self, target: Any) -> None:
+        self.target = target
 
     def save(self) -> Any:
-        return self.thing.state_dict()
+        return self.target.state_dict()
 
     def peek(self) -> Any:
         """The state, to restore into and to check afterwards. None if asking would disturb it."""
         return self.save()
 
     def load(self, value: Any) -> None:
-        self.thing.load_state_dict(value)
+        self.target.load_state_dict(value)
 
     def fixed(self) -> set[Path]:
         """The paths of tensors that the checkpoint must hold, in their present shape and dtype."""
@@ -68,14 +68,14 @@ class Member:
         """Correct what the members have just saved."""
 
 
-class TensorMember(Member):
+class TensorAdapter(Adapter):
     def save(self) -> Any:
-        return self.thing
+        return self.target
 
     def load(self, value: Any) -> None:
-        if value is not self.thing:
+        if value is not self.target:
             with torch.no_grad():
-                self.thing.copy_(value)
+                self.target.copy_(value)
 
     def fixed(self) -> set[Path]:
         return {()}
@@ -84,27 +84,27 @@ class TensorMember(Member):
         return True
 
     def size(self) -> int:
-        return _local_bytes(self.thing)
+        return _local_bytes(self.target)
 
 
-class ModuleMember(Member):
+class ModuleAdapter(Adapter):
     def fixed(self) -> set[Path]:
-        return {(name,) for name, _ in self.thing.named_parameters(remove_duplicate=False)}
+        return {(name,) for name, _ in self.target.named_parameters(remove_duplicate=False)}
 
     def in_place(self, tensor: torch.Tensor) -> bool:
         return True
 
     def size(self) -> int:
-        return sum(map(_local_bytes, (*self.thing.parameters(), *self.thing.buffers())))
+        return sum(map(_local_bytes, (*self.target.parameters(), *self.target.buffers())))
 
     def collective(self) -> bool:
         replicated = torch.nn.parallel.DistributedDataParallel
-        return any(isinstance(m, replicated) for m in self.thing.modules()) or super().collective()
+        return any(isinstance(m, replicated) for m in self.target.modules()) or super().collective()
 
 
-class OptimizerMember(Member):
+class OptimizerAdapter(Adapter):
     def load(self, value: Any) -> None:
-        optimizer = self.thing
+        optimizer = self.target
         options = [set(group) & set(optimizer.defaults) for group in optimizer.param_groups]
         optimizer.load_state_dict(value)
         for needed, group in zip(options, optimizer.param_groups, strict=False):
@@ -132,11 +132,11 @@ class OptimizerMember(Member):
         return any(map(is_sharded, self._parameters()))
 
     def watch(self, on_step: Callable[..., None], hooks: ExitStack) -> None:
-        if hasattr(self.thing, "_optimizer_step_post_hooks"):
-            hooks.enter_context(self.thing.register_step_post_hook(on_step))
+        if hasattr(self.target, "_optimizer_step_post_hooks"):
+            hooks.enter_context(self.target.register_step_post_hook(on_step))
 
     def _parameters(self) -> list[torch.Tensor]:
-        return [p for group in self.thing.param_groups for p in group["params"]]
+        return [p for group in self.target.param_groups for p in group["params"]]
 
 
 def _uncast(saved: Any, loaded: Any) -> Any:
@@ -149,14 +149,14 @@ def _uncast(saved: Any, loaded: Any) -> Any:
     return saved if isinstance(saved, str) else loaded
 
 
-class LoaderMember(Member):
+class LoaderAdapter(Adapter):
     """torchdata's `StatefulDataLoader`."""
 
     def peek(self) -> Any:
         return None  # Its `state_dict` would start an iterator, before the user's `set_epoch`.
 
     def load(self, value: Any) -> None:
-        loader = self.thing
+        loader = self.target
         loader.load_state_dict(value)
 
         # A new iterator draws a seed from the global generator. The unbroken run drew this one's
@@ -172,7 +172,7 @@ class LoaderMember(Member):
         loader._get_iterator = resume
 
 
-class RngMember(Member):
+class RngAdapter(Adapter):
     """The global generators of Python, NumPy and torch."""
 
     def save(self) -> Any:
@@ -212,35 +212,35 @@ def _local_bytes(tensor: Any) -> int:
     return int(local.numel() * local.dtype.itemsize)
 
 
-def members_of(state: Mapping[str, Any]) -> dict[str, Member]:
+def adapters_of(state: Mapping[str, Any]) -> dict[str, Adapter]:
     """The user's state, and the generators last, so that nothing draws from them after a load."""
     if not isinstance(state, Mapping) or not state:
         raise ConfigError('state must map names to things, as {"model": model, "optimizer": opt}')
-    members = {}
-    for name, thing in state.items():
+    adapters = {}
+    for name, target in state.items():
         if not isinstance(name, str) or not is_users(name):
             raise ConfigError(f"{name!r} cannot name a part of the state; use another string")
-        members[name] = _member(name, thing)
-    return {**members, RNG: RngMember(None)}
+        adapters[name] = _adapter(name, target)
+    return {**adapters, RNG: RngAdapter(None)}
 
 
-def _member(name: str, thing: Any) -> Member:
-    if isinstance(thing, torch.Tensor):
-        return TensorMember(thing)
-    if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
-        is_loader = isinstance(thing, torch.utils.data.DataLoader)
+def _adapter(name: str, target: Any) -> Adapter:
+    if isinstance(target, torch.Tensor):
+        return TensorAdapter(target)
+    if not all(callable(getattr(target, m, None)) for m in ("state_dict", "load_state_dict")):
+        is_loader = isinstance(target, torch.utils.data.DataLoader)
         raise StateError(
-            f'state["{name}"] is a {type(thing).__name__}, which cannot be restored in place; give'
+            f'state["{name}"] is a {type(target).__name__}, which cannot be restored in place; give'
             + (
                 " torchdata's StatefulDataLoader instead"
                 if is_loader
                 else " a tensor, or an object with state_dict() and load_state_dict()"
             )
         )
-    if isinstance(thing, torch.nn.Module):
-        return ModuleMember(thing)
-    if isinstance(thing, torch.optim.Optimizer):
-        return OptimizerMember(thing)
-    if isinstance(thing, torch.utils.data.DataLoader):
-        return LoaderMember(thing)
-    return Member(thing)
+    if isinstance(target, torch.nn.Module):
+        return ModuleAdapter(target)
+    if isinstance(target, torch.optim.Optimizer):
+        return OptimizerAdapter(target)
+    if isinstance(target, torch.utils.data.DataLoader):
+        return LoaderAdapter(target)
+    return Adapter(target)

@@ -20,7 +20,7 @@ class Snapshot:
         self.trees: dict[str, Node] = {}
         for name, value in values.items():
             try:
-                self.trees[name] = tree.take_apart(value, (name,), self._add)
+                self.trees[name] = tree.flatten(value, (name,), self._add)
             except RecursionError:
                 raise StateError(f"{name} contains itself, or is nested too deeply") from None
 

@@ -14,7 +14,7 @@ import torch
 
 from deltadeck.errors import Damaged, StateError
 from deltadeck.store.format.geometry import DTYPES
-from deltadeck.store.format.nodes import Blob, Dict, Made, Node, Path, Table, dotted
+from deltadeck.store.format.nodes import Blob, Dict, Node, Path, Table, TaggedValue, dotted
 from deltadeck.train.state import composite
 
 _INLINE_BYTES = 4096
@@ -71,33 +71,33 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def take_apart(value: Any, path: Path, table: Callable[[Any, Path], Table]) -> Node:
+def flatten(value: Any, path: Path, table: Callable[[Any, Path], Table]) -> Node:
     """The tree of a value. `table` is given each dense tensor in it."""
     kind = type(value)
     if kind is torch.Tensor and value.layout is torch.strided and not value.is_quantized:
         return table(value, path)
     if name := _DICT_NAMES.get(kind) or (kind is defaultdict and _defaultdict_name(value)):
         # A model may have thousands of entries, so the common ones take no call.
-        keys = [k if type(k) is str and k.isascii() else take_apart(k, path, table) for k in value]
+        keys = [k if type(k) is str and k.isascii() else flatten(k, path, table) for k in value]
         items = [
-            item if type(item) is int and item in _WORD else take_apart(item, (*path, key), table)
+            item if type(item) is int and item in _WORD else flatten(item, (*path, key), table)
             for key, item in value.items()
         ]
         metadata = getattr(value, "_metadata", None) if kind is not dict else None
         if metadata is not None:
-            metadata = take_apart(metadata, (*path, "_metadata"), table)
+            metadata = flatten(metadata, (*path, "_metadata"), table)
         return Dict(name, keys, items, metadata)
     if value is None or kind in (bool, float) or (kind is int and value in _WORD):
         return value  # type: ignore[no-any-return]
     if kind is str:
         return value if value.isascii() else _text(value, path)
-    return _take_rarer_apart(value, path, table)
+    return _flatten_rarer(value, path, table)
 
 
-def _take_rarer_apart(value: Any, path: Path, table: Callable[[Any, Path], Table]) -> Node:
-    def made(kind: str, parts: Any, names: Any = None) -> Made:
+def _flatten_rarer(value: Any, path: Path, table: Callable[[Any, Path], Table]) -> Node:
+    def made(kind: str, parts: Any, names: Any = None) -> TaggedValue:
         pairs = zip(names or range(len(parts)), parts, strict=True)
-        return Made(kind, [take_apart(part, (*path, name), table) for name, part in pairs])
+        return TaggedValue(kind, [flatten(part, (*path, name), table) for name, part in pairs])
 
     kind = type(value)
     if isinstance(value, torch.Tensor):
@@ -113,7 +113,7 @@ def _take_rarer_apart(value: Any, path: Path, table: Callable[[Any, Path], Table
         return made(kind.__name__, _PARTS[kind](value))
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
         if value.nbytes > _INLINE_BYTES and value.dtype.name in DTYPES and value.dtype.isnative:
-            return Made(
+            return TaggedValue(
                 "array", [table(torch.from_numpy(np.require(value, None, ("C", "W"))), path)]
             )
         shape = list(value.shape) if kind is np.ndarray else None
@@ -138,22 +138,22 @@ def _defaultdict_name(value: defaultdict[Any, Any]) -> str | None:
     return next((name + "-default" for name in names), None)
 
 
-def put_together(node: Node, table: Callable[[Table], Any]) -> Any:
+def unflatten(node: Node, table: Callable[[Table], Any]) -> Any:
     """The value of a tree. `table` supplies each tensor."""
     if isinstance(node, Table):
         return table(node)
     if isinstance(node, Blob):
         return node.data
-    if not isinstance(node, Dict | Made):
+    if not isinstance(node, Dict | TaggedValue):
         return node
     try:
-        if isinstance(node, Made):
-            return _MAKERS[node.kind](*(put_together(part, table) for part in node.parts))
+        if isinstance(node, TaggedValue):
+            return _MAKERS[node.kind](*(unflatten(part, table) for part in node.parts))
         value = _DICTS[node.kind]()
         for key, item in zip(node.keys, node.values, strict=True):
-            value[put_together(key, table)] = put_together(item, table)
+            value[unflatten(key, table)] = unflatten(item, table)
         if node.metadata is not None:
-            value._metadata = put_together(node.metadata, table)  # type: ignore[attr-defined]
+            value._metadata = unflatten(node.metadata, table)  # type: ignore[attr-defined]
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as e:
         raise Damaged(f"the checkpoint holds an impossible {node.kind}: {e}") from e
     return value

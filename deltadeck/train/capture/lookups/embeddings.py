@@ -79,11 +79,11 @@ def watch_embeddings(
             continue
         marks = tables[id(weight)] = _Embedding(weight)
         if replicated:
-            marks.doubt = "it is not sharded, so it may get the other ranks' updates"
+            marks.fallback_reason = "it is not sharded, so it may get the other ranks' updates"
         elif len(plain) < len(own):
-            marks.doubt = "it is tied to a layer that uses all its rows"
+            marks.fallback_reason = "it is tied to a layer that uses all its rows"
         elif evicting.intersection(own):
-            marks.doubt = "evictions reset its rows"
+            marks.fallback_reason = "evictions reset its rows"
         else:
             for module in plain:
                 hooks.enter_context(module.register_forward_hook(marks.hook, with_kwargs=True))
@@ -95,14 +95,16 @@ def watch_embeddings(
             for parameter in group["params"]:
                 if (marks := tables.get(id(parameter))) and parameter.grad is not None:
                     marks.optimizer, marks.hook.unwritten = optimizer, False
-                    marks.doubt = marks.doubt or _doubt(optimizer, group)
+                    marks.fallback_reason = marks.fallback_reason or _fallback_reason(
+                        optimizer, group
+                    )
 
     if tables:  # For every optimizer: one with no state need not be in the checkpoint.
         hooks.enter_context(register_optimizer_step_post_hook(after_step))
     return list(tables.values())
 
 
-def _doubt(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> str | None:
+def _fallback_reason(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> str | None:
     kind = type(optimizer)
     if f"{kind.__module__}.{kind.__name__}" not in _ROW_BY_ROW:
         return f"{kind.__name__} may change rows that were not looked up"

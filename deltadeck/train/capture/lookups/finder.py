@@ -11,7 +11,7 @@ from torch import nn
 from deltadeck.log import log
 from deltadeck.train.capture.lookups.embeddings import watch_embeddings
 from deltadeck.train.capture.lookups.marks import Marks
-from deltadeck.train.capture.scanner import Refresh, Tracked
+from deltadeck.train.capture.scanner import Refresh, ShardState
 
 _SAMPLE_STRIDE = 1021
 _LEAST_SAMPLE = 64
@@ -35,11 +35,11 @@ class Lookups:
         self._tables += watch_embeddings(modules, evicting, replicated, hooks)
         if not self._tables and not replicated:
             log.warning('track="lookups" finds no embedding table to hook, so all is scanned')
-        self._addresses: dict[Tracked, int] = {}
+        self._addresses: dict[ShardState, int] = {}
         """Where each shard lay at the last scan. Marks say nothing of other memory."""
         self._scans = 0
 
-    def __call__(self, shards: Sequence[Tracked], refresh: Refresh, thorough: bool) -> None:
+    def __call__(self, shards: Sequence[ShardState], refresh: Refresh, thorough: bool) -> None:
         guided = self._match(shards)
         marked = {shard: marks.rows for marks, own in guided.items() for shard in own}
         failed: set[Marks] = set()
@@ -55,22 +55,22 @@ class Lookups:
         refresh([(shard, None) for marks in audited for shard in guided[marks]])
         for marks in audited:
             if marks in failed or any(shard.tracker.changed for shard in guided[marks]):
-                marks.doubt = _STRAY
+                marks.fallback_reason = _STRAY
                 self._give_up(marks, guided[marks][0])
         for marks in self._tables:
             marks.clear()
 
-    def _match(self, shards: Sequence[Tracked]) -> dict[Marks, list[Tracked]]:
+    def _match(self, shards: Sequence[ShardState]) -> dict[Marks, list[ShardState]]:
         """The shards that marks may stand for."""
         tables = {t.data_ptr(): m for m in self._tables for t in m.tensors() if not t.is_sparse}
         known, self._addresses = self._addresses, {}
-        guided: dict[Marks, list[Tracked]] = defaultdict(list)
+        guided: dict[Marks, list[ShardState]] = defaultdict(list)
         for shard in shards:
             address = self._addresses[shard] = shard.piece.tensor.data_ptr()
             marks = tables.get(address)
             if marks is None or not shard.piece.box.size:
                 continue
-            if marks.doubt:
+            if marks.fallback_reason:
                 self._give_up(marks, shard)
             elif known.get(shard) == address and (shard.piece.box.rows, shard.device) == (
                 len(marks.flags),
@@ -80,23 +80,23 @@ class Lookups:
         return guided
 
     @contextmanager
-    def _sampling(self, marks: Marks, own: list[Tracked], failed: set[Marks]) -> Iterator[None]:
+    def _sampling(self, marks: Marks, own: list[ShardState], failed: set[Marks]) -> Iterator[None]:
         """Have a scan read some unmarked rows too, others each time, and see if they changed."""
         flags = marks.rows
         stride = min(max(len(flags) // _LEAST_SAMPLE, 1), _SAMPLE_STRIDE)
         sample = slice(self._scans % stride, None, stride)
         unmarked = ~flags[sample]
 
-        def prints() -> list[Any]:
-            return [shard.tracker.prints[sample][unmarked] for shard in own]
+        def fingerprints() -> list[Any]:
+            return [shard.tracker.fingerprints[sample][unmarked] for shard in own]
 
-        before, flags[sample] = prints(), True
+        before, flags[sample] = fingerprints(), True
         yield
         flags[sample] = ~unmarked
-        if any((old != new).any() for old, new in zip(before, prints(), strict=True)):
+        if any((old != new).any() for old, new in zip(before, fingerprints(), strict=True)):
             failed.add(marks)
 
-    def _give_up(self, marks: Marks, shard: Tracked) -> None:
+    def _give_up(self, marks: Marks, shard: ShardState) -> None:
         if marks in self._tables:
             self._tables.remove(marks)
-            log.warning("%s is scanned from now on: %s", shard.piece.name, marks.doubt)
+            log.warning("%s is scanned from now on: %s", shard.piece.name, marks.fallback_reason)

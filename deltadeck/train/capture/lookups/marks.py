@@ -13,7 +13,7 @@ class Marks:
         self.flags, self._tensors = flags, tensors
         self.rows: Any = flags.numpy() if flags.is_cpu else flags
         """The flags as the engine of their device takes them."""
-        self.doubt: str | None = None
+        self.fallback_reason: str | None = None
         """Why the marks cannot be trusted. Once there is a reason, the table is scanned."""
         self.audits = AUDITS
         """How many more checkpoints that find it changed are checked against a scan."""

@@ -22,23 +22,23 @@ from deltadeck.train.integrations.torchrec.optimizers import (
     parts,
 )
 from deltadeck.train.integrations.torchrec.pipelines import ReadAhead
-from deltadeck.train.state.adapters import Member, ModuleMember, OptimizerMember
+from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter
 
 
-def adapt(members: dict[str, Member]) -> dict[str, Member]:
-    optimizers = [m.thing for m in members.values() if isinstance(m, OptimizerMember)]
+def adapt(adapters: dict[str, Adapter]) -> dict[str, Adapter]:
+    optimizers = [m.target for m in adapters.values() if isinstance(m, OptimizerAdapter)]
     given = [part for optimizer in optimizers for part in parts(optimizer)]
     saved_kernels = {kernel_of(part) for part in given}
     steps_in_backward = not any(map(is_plain, given))
 
-    def keyed(name: str, optimizer: KeyedOptimizer) -> Iterator[tuple[str, Member]]:
+    def keyed(name: str, optimizer: KeyedOptimizer) -> Iterator[tuple[str, Adapter]]:
         yield name, Keyed(optimizer, steps_in_backward)
         yield f"{name}{HIDDEN}options", Options(optimizer)
 
-    def model(name: str, member: Member) -> Iterator[tuple[str, Member]]:
-        module = member.thing
+    def model(name: str, adapter: Adapter) -> Iterator[tuple[str, Adapter]]:
+        module = adapter.target
         sharded = any(isinstance(m, ShardedModule) for m in all_modules(module))
-        yield name, ShardedModel(module) if sharded else member
+        yield name, ShardedModel(module) if sharded else adapter
         if collision_modules(module):
             yield f"{name}{HIDDEN}collisions", CollisionHistory(module)
         # A fused optimizer trains whether or not the program ever asks for it.
@@ -50,15 +50,15 @@ def adapt(members: dict[str, Member]) -> dict[str, Member]:
         if unsaved:
             yield from keyed(f"{name}{HIDDEN}fused", CombinedOptimizer(unsaved))
 
-    adapted: dict[str, Member] = {}
-    for name, member in members.items():
-        if isinstance(member.thing, KeyedOptimizer):
-            adapted.update(keyed(name, member.thing))
-        elif isinstance(member, ModuleMember):
-            adapted.update(model(name, member))
+    adapted: dict[str, Adapter] = {}
+    for name, adapter in adapters.items():
+        if isinstance(adapter.target, KeyedOptimizer):
+            adapted.update(keyed(name, adapter.target))
+        elif isinstance(adapter, ModuleAdapter):
+            adapted.update(model(name, adapter))
         else:
-            adapted[name] = member
-    adapted[RNG] = ReadAhead(members)
+            adapted[name] = adapter
+    adapted[RNG] = ReadAhead(adapters)
     return adapted
 
 

@@ -61,17 +61,17 @@ def watch_kernels(model: nn.Module, hooks: ExitStack) -> Iterator[Marks]:
     replicas = {kernel for module in averaged for kernel in fused_kernels(module)}
     evicting = {kernel for module in managed(model) for kernel in fused_kernels(module)}
     for kernel in fused_kernels(model):
-        watched, doubt = _Kernel(kernel), None
+        watched, fallback_reason = _Kernel(kernel), None
         if kernel in replicas:
-            doubt = "it is averaged with its replicas"
+            fallback_reason = "it is averaged with its replicas"
         elif kernel in evicting:
-            doubt = "evictions reset its rows"
+            fallback_reason = "evictions reset its rows"
         elif kernel.optimizer.name not in _WRITE_ONLY_LOOKUPS:
-            doubt = f"{kernel.optimizer.name} may change rows that were not looked up"
+            fallback_reason = f"{kernel.optimizer.name} may change rows that were not looked up"
         else:
             hooks.enter_context(on_update(kernel, watched.mark))
         for marks in watched.tables:
-            marks.doubt = doubt
+            marks.fallback_reason = fallback_reason
             yield marks
 
 

@@ -8,17 +8,17 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from deltadeck.store.format.nodes import Path
 from deltadeck.train.integrations.torchrec.kernels import all_modules
-from deltadeck.train.state.adapters import Member, ModuleMember
+from deltadeck.train.state.adapters import Adapter, ModuleAdapter
 
 _COUNTERS = ("_current_iter", "_last_eviction_iter", "_input_history_buffer_size")
 
 
-class ShardedModel(ModuleMember):
+class ShardedModel(ModuleAdapter):
     """Its `state_dict` flushes UVM caches and its `load_state_dict` purges them."""
 
     def load(self, value: Any) -> None:
         # DistributedModelParallel only returns the keys that a module would raise.
-        keys = self.thing.load_state_dict(value)
+        keys = self.target.load_state_dict(value)
         if keys and (keys.missing_keys or keys.unexpected_keys):
             raise ValueError(f"missing {keys.missing_keys}, unexpected {keys.unexpected_keys}")
 
@@ -34,7 +34,7 @@ def collision_modules(model: nn.Module) -> list[Any]:
     return [m for m in all_modules(model) if isinstance(m, MCHManagedCollisionModule)]
 
 
-class CollisionHistory(Member):
+class CollisionHistory(Adapter):
     """The ids seen since the last eviction. They decide the next, and no state dict has them."""
 
     def save(self) -> Any:
@@ -46,11 +46,11 @@ class CollisionHistory(Member):
                     for name, buffer in _history(module).items()
                 },
             }
-            for module in collision_modules(self.thing)
+            for module in collision_modules(self.target)
         ]
 
     def load(self, value: Any) -> None:
-        for module, saved in zip(collision_modules(self.thing), value, strict=True):
+        for module, saved in zip(collision_modules(self.target), value, strict=True):
             for name, counter in zip(_COUNTERS, saved["counters"], strict=True):
                 setattr(module, name, counter)
             module._current_history_buffer_offset = 0

@@ -10,7 +10,7 @@ from torchrec.optim.warmup import WarmupOptimizer
 
 from deltadeck.store.format.nodes import Path
 from deltadeck.train.integrations.torchrec.kernels import on_update
-from deltadeck.train.state.adapters import Member, OptimizerMember
+from deltadeck.train.state.adapters import Adapter, OptimizerAdapter
 from deltadeck.train.state.tree import Scattered
 
 
@@ -41,23 +41,23 @@ def _keys(optimizer: Any) -> dict[int, str]:
     return {id(parameter): key for key, parameter in optimizer.params.items()}
 
 
-class Keyed(OptimizerMember):
+class Keyed(OptimizerAdapter):
     """A rank's state dict has only the tables that it holds, so the keys depend on the plan."""
 
     remedy = "a fused optimizer keeps state for each shard, so split the table as it was"
 
-    def __init__(self, thing: Any, steps_in_backward: bool) -> None:
-        super().__init__(thing)
+    def __init__(self, target: Any, steps_in_backward: bool) -> None:
+        super().__init__(target)
         self._steps_in_backward = steps_in_backward
 
     def save(self) -> Any:
         self._refresh_wrappers()
-        value = self.thing.state_dict()
+        value = self.target.state_dict()
         value.pop("param_groups", None)  # They follow the plan; `Options` has their content.
         return {**value, "state": Scattered(value["state"])}
 
     def load(self, value: Any) -> None:
-        optimizer, saved, keys = self.thing, value["state"], _keys(self.thing)
+        optimizer, saved, keys = self.target, value["state"], _keys(self.target)
         for part in parts(optimizer):
             if is_plain(part):
                 held = [p for group in part.param_groups for p in group["params"]]
@@ -78,19 +78,19 @@ class Keyed(OptimizerMember):
         return True
 
     def model_for(self, path: Path) -> torch.Tensor | None:
-        parameter = self.thing.params.get(path[1]) if len(path) > 2 else None
+        parameter = self.target.params.get(path[1]) if len(path) > 2 else None
         return None if hasattr(parameter, "local_shards") else parameter
 
     def watch(self, on_step: Callable[..., None], hooks: ExitStack) -> None:
-        for part in parts(self.thing):
+        for part in parts(self.target):
             if is_plain(part):
-                OptimizerMember(part).watch(on_step, hooks)
+                OptimizerAdapter(part).watch(on_step, hooks)
             elif self._steps_in_backward and (kernel := kernel_of(part)):
                 hooks.enter_context(on_update(kernel, on_step))
 
     def _refresh_wrappers(self) -> None:
         """A wrapper around a CombinedOptimizer has a copy of its state, which misses new keys."""
-        for part in parts(self.thing):
+        for part in parts(self.target):
             if isinstance(part, OptimizerWrapper):
                 part.state.update(part._optimizer.state)
 
@@ -110,7 +110,7 @@ def _make_room(state: dict[Any, Any], parameter: torch.Tensor, key: str, saved: 
         state[parameter] = saved
 
 
-class Options(Member):
+class Options(Adapter):
     """What a KeyedOptimizer's state dict omits: learning rates, step counters and warm-up."""
 
     def save(self) -> Any:
@@ -138,12 +138,12 @@ class Options(Member):
                     kernel.set_learning_rate(saved["kernel"]["lr"])
 
     def _warmups(self) -> list[Any]:
-        return [part for part in parts(self.thing) if isinstance(part, WarmupOptimizer)]
+        return [part for part in parts(self.target) if isinstance(part, WarmupOptimizer)]
 
     def _groups(self) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
         """Each group with its names. Any table of a kernel may move, so each names its group."""
-        names = _keys(self.thing)
-        for part in parts(self.thing):
+        names = _keys(self.target)
+        for part in parts(self.target):
             for group in [] if _inner(part) else part.param_groups:
                 keys = sorted(names[id(p)] for p in group["params"] if id(p) in names)
                 yield keys if kernel_of(part) else keys[:1], group, kernel_of(part)

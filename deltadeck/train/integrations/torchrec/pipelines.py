@@ -19,7 +19,7 @@ from deltadeck.errors import StateError
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Dict, Node, Table
 from deltadeck.train.state import tree
-from deltadeck.train.state.adapters import LoaderMember, Member, RngMember
+from deltadeck.train.state.adapters import Adapter, LoaderAdapter, RngAdapter
 
 _COPIED_BYTES = 1 << 20
 """A larger tensor is taken to change only by being replaced."""
@@ -40,12 +40,12 @@ class _Fetch(NamedTuple):
     tensors: Tensors
 
 
-class ReadAhead(RngMember):
+class ReadAhead(RngAdapter):
     """The generators, and how they stood at each fetch that a resumed pipeline will make again."""
 
-    def __init__(self, members: Mapping[str, Member]) -> None:
+    def __init__(self, adapters: Mapping[str, Adapter]) -> None:
         super().__init__(None)
-        self._sources = {name: m for name, m in members.items() if _may_give_batches(m)}
+        self._sources = {name: m for name, m in adapters.items() if _may_give_batches(m)}
         self._fetches: WeakKeyDictionary[Any, list[_Fetch]] = WeakKeyDictionary()
         self._replays: list[Any] = []
         self._restored = False
@@ -70,7 +70,7 @@ class ReadAhead(RngMember):
         for fetch in reversed(self._untrained()):
             for name, (before, after) in fetch.changes.items():
                 tensors = dict(fetch.tensors)
-                if not isinstance(self._sources[name], LoaderMember):
+                if not isinstance(self._sources[name], LoaderAdapter):
                     before = _undo(_freeze(values[name], name, tensors), before, after)
                 values[name] = _thaw(before, tensors)
 
@@ -161,15 +161,15 @@ def _since_last_trained(fetches: list[_Fetch], in_flight: int) -> list[_Fetch]:
     return fetches[batches[-in_flight - 1] + 1 :] if len(batches) > in_flight else fetches
 
 
-def _may_give_batches(member: Member) -> bool:
+def _may_give_batches(adapter: Adapter) -> bool:
     bystanders = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    return type(member) in (Member, LoaderMember) and not isinstance(member.thing, bystanders)
+    return type(adapter) in (Adapter, LoaderAdapter) and not isinstance(adapter.target, bystanders)
 
 
-def _position(member: Member) -> Any:
-    if isinstance(member, LoaderMember) and member.thing._iterator is None:
-        return member.thing.next_iter_state or {}  # Asking would start an iterator.
-    return member.save()
+def _position(adapter: Adapter) -> Any:
+    if isinstance(adapter, LoaderAdapter) and adapter.target._iterator is None:
+        return adapter.target.next_iter_state or {}  # Asking would start an iterator.
+    return adapter.save()
 
 
 def _freeze(value: Any, name: str, tensors: Tensors) -> Node:
@@ -185,12 +185,12 @@ def _freeze(value: Any, name: str, tensors: Tensors) -> Node:
         tensors[key] = tensor
         return Table(key)
 
-    return tree.take_apart(value, (name,), table)
+    return tree.flatten(value, (name,), table)
 
 
 def _thaw(node: Node, tensors: Tensors) -> Any:
     # A copy each, or equal tensors would be stored as tied ones.
-    return tree.put_together(node, lambda table: _own(tensors[table.name]))
+    return tree.unflatten(node, lambda table: _own(tensors[table.name]))
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:
