@@ -19,6 +19,7 @@ from deltadeck.fingerprint.cpu import CpuEngine
 from deltadeck.fingerprint.hash import MASK
 from deltadeck.progress import byte_progress
 from deltadeck.store.backends.interface import Store
+from deltadeck.store.backends.probe import probe
 from deltadeck.store.catalog import timeline
 from deltadeck.store.catalog.catalog import with_catalog
 from deltadeck.store.format import keys, layers, nodes, records
@@ -38,7 +39,7 @@ def import_checkpoint(path: Path, store: Store, step: int | None, name: str | No
         state = name_state(foreign, name)
         trees, tensors = _take_apart(state, foreign)
     step = foreign.step if step is None else step
-    timeline.probe(store)
+    probe(store)
     _require_empty(store)
     claim = timeline.claim(store, None, ranks=1)
     point = claim.first

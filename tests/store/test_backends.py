@@ -7,6 +7,7 @@ import pytest
 
 from deltadeck import ConfigError, Damaged
 from deltadeck.store.backends.interface import Missing
+from deltadeck.store.backends.probe import probe
 from deltadeck.store.backends.uri import normalize, open_store
 
 
@@ -44,6 +45,22 @@ def test_a_missing_short_or_oversized_object_is_damage(store):
     for offset in (3, 7):
         with pytest.raises(Damaged, match="cut short"):
             store.read("objects/a", offset, [memoryview(bytearray(4))])
+
+
+def test_entries_have_sizes_and_may_be_deleted_as_they_come(store):
+    sizes = {f"objects/{size}": size for size in range(5)}
+    for key, size in sizes.items():
+        store.put(key, bytes(size))
+    for key, size in store.entries("objects"):
+        assert sizes.pop(key) == size
+        store.delete([key])
+    assert not sizes and not store.list("objects")
+
+
+def test_the_probe_leaves_only_its_mark(store):
+    probe(store)
+    probe(store)
+    assert store.list("catalog") == {"catalog/probe"}
 
 
 def test_deleting_twice_is_no_error(store):

@@ -1,18 +1,25 @@
 """A store in a folder, local or on a shared file system."""
 
+import mmap
 import os
 import secrets
 import stat
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from io import FileIO
 from pathlib import Path
 
+import psutil
+
 from deltadeck.errors import Damaged, StoreError
-from deltadeck.store.backends.interface import FOLDERS, Bytes, Missing
+from deltadeck.store.backends.interface import FOLDERS, Bytes, Missing, Store
+
+_LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+"""The file systems on which a mapped file stays readable, whoever deletes it."""
 
 
-class FolderStore:
+class FolderStore(Store):
     """Objects are files. Each is synced under a temporary name before it gets its own."""
 
     readers = 4
@@ -59,23 +66,49 @@ class FolderStore:
                         raise Damaged(f"{self.uri}/{key} is cut short")
                     buffer = buffer[count:]
 
+    def map(self, key: str) -> memoryview | None:
+        # On a network, a lost server or another host's delete would end us with SIGBUS.
+        if not self._is_local:
+            return None
+        with self._open(key) as file:
+            if not os.fstat(file.fileno()).st_size:
+                return memoryview(b"")
+            return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+
     def exists(self, key: str) -> bool:
         with self._errors("read", key), suppress(FileNotFoundError):
             (self._root / key).lstat()
             return True
         return False
 
+    def entries(self, folder: str) -> Iterator[tuple[str, int]]:
+        for file in self._files(folder):
+            with self._errors("read", folder):
+                try:
+                    size = file.stat(follow_symlinks=False).st_size
+                except FileNotFoundError:
+                    continue
+            yield f"{folder}/{file.name}", size
+
     def list(self, folder: str) -> set[str]:
-        with self._errors("read", ""):
-            self._root.stat()  # A folder that is not there is not an empty store.
-            with suppress(FileNotFoundError), os.scandir(self._folder(folder)) as entries:
-                return {f"{folder}/{entry.name}" for entry in entries if not entry.is_dir()}
-        return set()
+        return {f"{folder}/{file.name}" for file in self._files(folder)}
 
     def delete(self, keys: Collection[str]) -> None:
         for key in keys:
             with self._errors("delete", key):
                 self._path(key).unlink(missing_ok=True)
+
+    @cached_property
+    def _is_local(self) -> bool:
+        mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(True)}
+        folders = (self._root / "objects").parents
+        return next((mounts[path] for path in folders if path in mounts), None) in _LOCAL
+
+    def _files(self, folder: str) -> Iterator[os.DirEntry[str]]:
+        with self._errors("read", ""):
+            self._root.stat()  # A folder that is not there is not an empty store.
+            with suppress(FileNotFoundError), os.scandir(self._folder(folder)) as entries:
+                yield from (entry for entry in entries if not entry.is_dir())
 
     def _path(self, key: str) -> Path:
         folder, _, name = key.rpartition("/")

@@ -1,12 +1,14 @@
 """The one small interface between DeltaDeck and whatever holds its bytes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 from deltadeck.errors import Damaged
 
 Bytes = bytes | memoryview
 FOLDERS = ("catalog", "objects", "merges")
+TIMEOUT = 120.0
+"""For how many seconds a request is repeated while the store throttles it, by default."""
 
 
 class Missing(Damaged):
@@ -41,10 +43,24 @@ class Store(Protocol):
     def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
         """Fill the buffers, in order, with the bytes from `offset` on."""
 
+    def map(self, key: str) -> memoryview | None:
+        """Map a whole object read-only, or return None if this store has to be `read`.
+
+        The mapping ends with the last view of it, and outlives the object's deletion.
+        """
+        return None
+
     def exists(self, key: str) -> bool: ...
 
+    def entries(self, folder: str) -> Iterator[tuple[str, int]]:
+        """Stream the key and size of each object directly in a folder, in no set order.
+
+        The caller may delete objects meanwhile.
+        """
+
     def list(self, folder: str) -> set[str]:
-        """The keys directly in a folder."""
+        """Return the keys directly in a folder."""
+        return {key for key, _ in self.entries(folder)}
 
     def delete(self, keys: Collection[str]) -> None:
         """Remove objects. One that is already gone is no error."""

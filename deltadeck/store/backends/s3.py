@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from typing import Any
 
 import tenacity
 from botocore import exceptions
 from urllib3.exceptions import HTTPError
 
 from deltadeck.errors import Damaged, DeltaDeckError, StoreError
-from deltadeck.store.backends.interface import Bytes, Missing
+from deltadeck.store.backends.interface import TIMEOUT, Bytes, Missing, Store
 from deltadeck.store.backends.s3_access import Access
 
 _PIECE = 1 << 20
@@ -37,13 +38,13 @@ _retry = tenacity.retry(
 )
 
 
-class S3Store:
+class S3Store(Store):
     """Every object is written by one PUT, so no multipart upload is ever left behind."""
 
     readers = 8
 
-    def __init__(self, uri: str) -> None:
-        self.uri = uri
+    def __init__(self, uri: str, timeout: float = TIMEOUT) -> None:
+        self.uri, self._timeout = uri, timeout
         self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
         self._access = Access(uri)
@@ -108,30 +109,41 @@ class S3Store:
             return False
         return True
 
-    @_retry
-    def list(self, folder: str) -> set[str]:
-        with self._errors("list", folder):
-            pages = self._access.client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/", Delimiter="/"
-            )
-            names: set[str] = set()
-            for page in pages:
-                names.update(item["Key"] for item in page.get("Contents", ()))
-                more = page.get("IsTruncated")
-                # boto3 takes any reply with status 200, even a sign-in page, for an empty listing.
-                if more is None or (more and not page.get("NextContinuationToken")):
-                    raise ValueError("the reply is not a whole S3 listing; check the endpoint")
-            return {name.removeprefix(self._prefix) for name in names}
+    def entries(self, folder: str) -> Iterator[tuple[str, int]]:
+        token = None
+        while True:
+            entries, token = self._page(folder, token)
+            yield from entries
+            if token is None:
+                return
 
     def delete(self, keys: Collection[str]) -> None:
         # One by one: stores disagree on the checksum that a batch delete must carry.
-        @_retry
-        def delete_one(key: str) -> None:
-            with self._errors("delete", key):
-                self._access.client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
-
+        if len(keys) == 1:
+            self._delete(*keys)
+            return
         with ThreadPoolExecutor(self.readers) as pool:
-            list(pool.map(delete_one, keys))
+            list(pool.map(self._delete, keys))
+
+    @_retry
+    def _delete(self, key: str) -> None:
+        with self._errors("delete", key):
+            self._access.client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    @_retry
+    def _page(self, folder: str, token: str | None) -> tuple[Sequence[tuple[str, int]], str | None]:
+        onward: dict[str, Any] = {"ContinuationToken": token} if token else {}
+        with self._errors("list", folder):
+            page = self._access.client.list_objects_v2(
+                Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/", Delimiter="/", **onward
+            )
+            more, token = page.get("IsTruncated"), page.get("NextContinuationToken")
+            # boto3 takes any reply with status 200, even a sign-in page, for an empty listing.
+            if more is None or (more and not token):
+                raise ValueError("the reply is not a whole S3 listing; check the endpoint")
+            items = page.get("Contents", ())
+            entries = [(item["Key"].removeprefix(self._prefix), item["Size"]) for item in items]
+            return entries, token if more else None
 
     @contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from deltadeck.errors import ConfigError
 from deltadeck.store.backends.folder import FolderStore
-from deltadeck.store.backends.interface import Store
+from deltadeck.store.backends.interface import TIMEOUT, Store
 
 Uri = str | os.PathLike[str]
 
@@ -59,13 +59,16 @@ def _folder(path: str) -> str:
         raise ConfigError(f"{path!a} names no folder: {error}") from error
 
 
-def open_store(uri: Uri) -> Store:
-    """The store at a URI. Nothing is read or written yet."""
+def open_store(uri: Uri, timeout: float = TIMEOUT) -> Store:
+    """Return the store at a URI. Nothing is read or written yet.
+
+    A request that the store throttles is repeated for up to `timeout` seconds.
+    """
     uri = normalize(uri)
     if uri.startswith("s3://"):
         from deltadeck.store.backends.s3 import (
             S3Store,  # boto3 takes longer to import than `ls` to run
         )
 
-        return S3Store(uri)
+        return S3Store(uri, timeout)
     return FolderStore(uri)
