@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from e2e.cluster.commands import run
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-ROOT = REPOSITORY / ".tools" / "e2e"
+ROOT = (REPOSITORY / ".tools").resolve() / "e2e"
 CLIENTS = ROOT / "clients"
 SERVERS = ROOT / "servers"
 BUILDER = ROOT / "builder"
