@@ -10,16 +10,17 @@ from kubernetes.aio.client import ApiClient
 from kubernetes.aio.config import load_incluster_config
 from prometheus_client import REGISTRY, start_http_server
 
-from deltadeck_operator import handlers, names
-from deltadeck_operator.config import (
+from deltadeck_operator.api import names
+from deltadeck_operator.controller import handlers
+from deltadeck_operator.controller.config import (
     HEALTH_PORT,
     METRICS_PORT,
     WEBHOOK_PORT,
     Config,
     parse_arguments,
 )
-from deltadeck_operator.metrics import Resources
-from deltadeck_operator.supervisor import Supervisor
+from deltadeck_operator.controller.metrics import Resources
+from deltadeck_operator.controller.supervisor import Supervisor
 
 
 def _settings(config: Config) -> kopf.OperatorSettings:

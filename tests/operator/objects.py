@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from deltadeck.reports import LaneStatus, SidecarStatus
-from deltadeck_operator import names
-from deltadeck_operator.admission import admit_job, admit_pod
-from deltadeck_operator.containers import Image
-from deltadeck_operator.observed import Observed
-from deltadeck_operator.plan import plan
-from deltadeck_operator.pods import Pod
-from deltadeck_operator.resource import Resource
+from deltadeck_operator.admission.admit import admit_job, admit_pod
+from deltadeck_operator.api import names
+from deltadeck_operator.api.observed import Observed
+from deltadeck_operator.api.pods import Pod
+from deltadeck_operator.api.resource import Resource
+from deltadeck_operator.controller.plan import plan
+from deltadeck_operator.specs.containers import Image
 
 IMAGE = Image("deltadeck:test")
 START = datetime(2027, 1, 1, tzinfo=UTC)

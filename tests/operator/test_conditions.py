@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from deltadeck.reports import Directives
-from deltadeck_operator import names
-from deltadeck_operator.actions import Announce, Patch
-from deltadeck_operator.plan import refusal
+from deltadeck_operator.api import names
+from deltadeck_operator.api.actions import Announce, Patch
+from deltadeck_operator.controller.plan import refusal
 from tests.operator.objects import START, Story, job_pod
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from deltadeck.errors import ConfigError
-from deltadeck_operator import names
-from deltadeck_operator.admission import admit_job, admit_pod
-from deltadeck_operator.containers import Image
-from deltadeck_operator.pods import Pod, named
+from deltadeck_operator.admission.admit import admit_job, admit_pod
+from deltadeck_operator.api import names
+from deltadeck_operator.api.pods import Pod, named
+from deltadeck_operator.specs.containers import Image
 from tests.operator.objects import IMAGE, START, Story, admit, job_pod, new_pod, owner, resource
 
 

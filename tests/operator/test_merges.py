@@ -1,10 +1,10 @@
 import pytest
 
 from deltadeck.reports import MergeReport
-from deltadeck_operator import names
-from deltadeck_operator.actions import Create, Delete
-from deltadeck_operator.merges import reports_of
-from deltadeck_operator.pods import Pod
+from deltadeck_operator.api import names
+from deltadeck_operator.api.actions import Create, Delete
+from deltadeck_operator.api.pods import Pod
+from deltadeck_operator.controller.merges import reports_of
 from tests.operator.objects import START, Story, job_pod
 
 DUE = {"merge_due": True}

@@ -1,8 +1,8 @@
 import pytest
 
-from deltadeck_operator import names
-from deltadeck_operator.actions import Announce, Create, Delete, Patch
-from deltadeck_operator.pods import Pod
+from deltadeck_operator.api import names
+from deltadeck_operator.api.actions import Announce, Create, Delete, Patch
+from deltadeck_operator.api.pods import Pod
 from tests.operator.objects import Story, job_pod, new_pod, owner
 
 

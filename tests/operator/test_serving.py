@@ -1,5 +1,5 @@
-from deltadeck_operator import names
-from deltadeck_operator.actions import Create, Delete, Replace
+from deltadeck_operator.api import names
+from deltadeck_operator.api.actions import Create, Delete, Replace
 from tests.operator.objects import Story
 
 

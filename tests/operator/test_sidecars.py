@@ -5,8 +5,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from deltadeck_operator.pods import Pod
-from deltadeck_operator.sidecars import Sidecars
+from deltadeck_operator.api.pods import Pod
+from deltadeck_operator.controller.sidecars import Sidecars
 from tests.operator.objects import admit, new_pod, resource
 
 

@@ -1,0 +1,1 @@
+"""Plans each pass over a resource, and talks to the cluster and the sidecars."""

@@ -1,0 +1,1 @@
+"""Decides how a failed workload is healed. Every function here is pure."""

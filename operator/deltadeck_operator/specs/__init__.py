@@ -1,0 +1,1 @@
+"""Builds the objects that the operator runs: containers, merge Jobs and servers."""
