@@ -1,0 +1,133 @@
+"""One engine for each device that holds state, and the order in which the devices are read."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from deltadeck.errors import ConfigError, StateError
+from deltadeck.fingerprint.cpu import CpuEngine
+from deltadeck.fingerprint.tracker import Copy, Engine, RowFingerprints, Rows
+from deltadeck.log import log
+from deltadeck.store.format.geometry import Box
+from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter, TensorAdapter
+from deltadeck.train.state.pieces import Piece, pieces_of
+from deltadeck.train.state.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from deltadeck.fingerprint.gpu import GpuEngine
+
+_PORTABLE = 1
+"""The flag of `cudaHostRegister` that pins memory for every GPU of the process."""
+
+
+def wait_for_gpus() -> None:
+    """Wait for every stream of every GPU that this process uses. It opens no new context."""
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            if torch._C._cuda_hasPrimaryContext(index):
+                torch.cuda.synchronize(index)
+
+
+class Engines:
+    def __init__(self) -> None:
+        self._cpu = CpuEngine(torch.get_num_threads())
+        self._gpus: dict[torch.device, GpuEngine] = {}
+        self._arena: NDArray[np.uint8] | None = None
+        self._pinned_on: torch.device | None = None
+
+    def prepare(self, adapters: Iterable[Adapter], arena: NDArray[np.uint8]) -> None:
+        """Reserve the GPU memory that checkpoints will need, and compile and try the kernels."""
+        if not torch.cuda.is_initialized():
+            return
+        by_device: dict[torch.device, list[Piece]] = defaultdict(list)
+        for piece in _expected_pieces(adapters):
+            if piece.tensor.is_cuda and not piece.tied_to:
+                by_device[piece.tensor.device].append(piece)
+        for device in by_device:
+            self._gpu(device)
+            self._pin(arena, device)
+
+    def of(self, device: torch.device) -> Engine:
+        return self._cpu if device.type == "cpu" else self._gpu(device)
+
+    def track(self, tensor: torch.Tensor, box: Box) -> RowFingerprints:
+        """New fingerprints for a shard, in the same kind of memory as its tensor."""
+        return self.of(tensor.device).track(box)
+
+    def scan(self, shards: Mapping[torch.device, Sequence[Rows]]) -> None:
+        """Scan shards. The caller has called `wait_for_gpus` since training last wrote to them."""
+        gpus = [device for device in shards if device.type != "cpu"]
+        if shards and not gpus:
+            wait_for_gpus()  # A `state_dict` may have started a copy into host memory.
+        for device in _gpus_first(shards):
+            self.of(device).scan(shards[device])
+
+    def gather(
+        self, copies: Mapping[torch.device, Sequence[Copy]], arena: NDArray[np.uint8], rehash: bool
+    ) -> list[Callable[[], None]]:
+        """Take rows. The arena holds them once the functions returned have been called."""
+        downloads = []
+        for device in _gpus_first(copies):
+            if device.type != "cpu":
+                self._pin(arena, device)
+            downloads.append(self.of(device).gather(copies[device], arena, rehash))
+        return [download for download in downloads if download]
+
+    def close(self) -> None:
+        if self._pinned_on and self._arena is not None:
+            with torch.cuda.device(self._pinned_on):
+                torch.cuda.cudart().cudaHostUnregister(self._arena.ctypes.data)
+        self._gpus, self._arena, self._pinned_on = {}, None, None
+
+    def _gpu(self, device: torch.device) -> "GpuEngine":
+        if device not in self._gpus:
+            try:
+                from deltadeck.fingerprint.gpu import GpuEngine
+            except ImportError as error:
+                raise ConfigError(f"state on {device} needs Triton: {error}") from error
+            self._gpus[device] = GpuEngine(device)
+        return self._gpus[device]
+
+    def _pin(self, arena: NDArray[np.uint8], device: torch.device) -> None:
+        if self._arena is None:
+            self._arena = arena
+            with torch.cuda.device(device):
+                status = torch.cuda.cudart().cudaHostRegister(
+                    arena.ctypes.data, arena.size, _PORTABLE
+                )
+            if int(status):
+                log.warning("CUDA cannot pin the shared memory (%s), so copies are slower", status)
+            else:
+                self._pinned_on = device
+
+
+def _gpus_first(devices: Iterable[torch.device]) -> list[torch.device]:
+    """A GPU's scan waits for its stream, whose kernels may be writing to host memory."""
+    return sorted(devices, key=lambda device: device.type == "cpu")
+
+
+def _expected_pieces(adapters: Iterable[Adapter]) -> Iterator[Piece]:
+    """The shards of the state, with those that an optimizer will make at its first step."""
+    for adapter in adapters:
+        if not isinstance(adapter, ModuleAdapter | OptimizerAdapter | TensorAdapter):
+            continue
+        with suppress(StateError):  # A lazy module has no tensors yet. A checkpoint reports others.
+            yield from Snapshot({"state": adapter.peek()}).all_pieces()
+            if isinstance(adapter.target, torch.optim.Optimizer):
+                yield from _future_state(adapter.target)
+
+
+def _future_state(optimizer: torch.optim.Optimizer) -> Iterator[Piece]:
+    for group in optimizer.param_groups:
+        if isinstance(optimizer, torch.optim.SGD):
+            tensors = int(bool(group["momentum"]))
+        else:
+            tensors = 2 + bool(group.get("amsgrad"))
+        for parameter in group["params"]:
+            if parameter.requires_grad and not optimizer.state.get(parameter):
+                yield from pieces_of(parameter, "state") * tensors
