@@ -14,6 +14,14 @@ class Directives(msgspec.Struct, frozen=True, omit_defaults=True):
     suspend: bool = False
     save_request: str = ""
     """Each new value asks for one kept checkpoint, now."""
+    bound: float | None = None
+    """How many model sizes a restore may read before a merge is due."""
+    stop: bool = False
+    """The pod is stopping. The sidecar sets this, never the operator."""
+    exit_generation: int = 0
+    """Trainers whose lane's generation is at most this exit at once, unsaved: a peer has failed."""
+    rollback: tuple[str, int] | None = None
+    """A name and a step. A trainer's first restore goes back to that step, once for each name."""
 
 
 class LaneStatus(msgspec.Struct, frozen=True):
@@ -36,6 +44,23 @@ class LaneStatus(msgspec.Struct, frozen=True):
     pending_bytes: int = 0
     error: str | None = None
     """Why this lane cannot checkpoint now."""
+    generation: int = 0
+    """Counts the trainers that have attached in this pod, up to this one."""
+    attached_seconds: float = 0.0
+    stall_seconds: float = 0.0
+    """The part of `attached_seconds` that training spent on checkpoints."""
+    wanted_arena_bytes: int = 0
+    """If the last delta had to wait for room: the size of the whole arena that would hold it."""
+
+
+class CheckpointSummary(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One listed checkpoint."""
+
+    step: int
+    time: float
+    tags: list[str] = []
+    kept: bool = False
+    finite: bool = True
 
 
 class SidecarStatus(msgspec.Struct, frozen=True):
@@ -53,6 +78,28 @@ class SidecarStatus(msgspec.Struct, frozen=True):
     """What a restore of the newest checkpoint reads."""
     error: str | None = None
     """Why the store cannot be read now."""
+    checkpoints: list[CheckpointSummary] = []
+    """The newest five, and the newest ten that have tags, oldest first."""
+    steps: list[int] = []
+    """The steps of the newest 10,000 checkpoints, against which a rollback is checked."""
+    stored_bytes: int | None = None
+    refusal: str | None = None
+    """Why the last trainer could not attach, if trying again cannot help."""
+    probe_error: str | None = None
+    """Why the store failed the start-up probe of the last trainer that tried to attach."""
+
+
+class StopReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The termination message of an injected sidecar."""
+
+    step: int | None = None
+    """The most steps that a trainer of the pod had completed."""
+    durable_step: int | None = None
+    """The newest step that every trainer of the pod has stored, or else the one it restored."""
+    durable_time: float | None = None
+    """When that was stored. None if it was only restored."""
+    refusal: str | None = None
+    probe_error: str | None = None
 
 
 class MergeReport(msgspec.Struct, frozen=True):
@@ -68,3 +115,5 @@ class MergeReport(msgspec.Struct, frozen=True):
     collect_after: float | None = None
     """Unix time from which another merge would delete what is now in its grace period."""
     error: str | None = None
+    checkpoints: list[CheckpointSummary] = []
+    stored_bytes: int | None = None

@@ -14,6 +14,7 @@ from deltadeck.errors import ConfigError, DeltaDeckError, NoCheckpoint, StateErr
 from deltadeck.log import log
 from deltadeck.staging.hosts import Host
 from deltadeck.staging.lane import Lane
+from deltadeck.store.backends.probe import probe
 from deltadeck.store.backends.uri import Uri, open_store
 from deltadeck.store.catalog import timeline
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
@@ -81,7 +82,7 @@ class Checkpointer:
         interval = None if every is None else parse_interval(every)
         self._timeout, self._retention = parse_duration(timeout, "timeout"), retention
         self._init_from = init_from or os.environ.get(settings.INIT_FROM)
-        self._store = open_store(attachment.resolve_uri(uri, read_only))
+        self._store = open_store(attachment.resolve_uri(uri, read_only), self._timeout)
         self.uri = self._store.uri
         self.stats = Stats()
         alone = read_only and not (launched() and any(adapter.collective() for adapter in adapters))
@@ -95,7 +96,7 @@ class Checkpointer:
         self._refusal: str | None = "was made with read_only=True" if read_only else None
         self._cleanup = cleanup = ExitStack()
         if not read_only:
-            self._ranks.lead(lambda: timeline.probe(self._store))
+            self._ranks.lead(lambda: probe(self._store))
             size = sum(adapter.size() for adapter in adapters)
             self._host, self._lane = attachment.attach(self.uri, size, self._ranks, self._timeout)
             self._schedule = Schedule(interval, self._lane.link.directives, self.stats)
