@@ -112,12 +112,14 @@ class Catalog:
             steps[checkpoint.step] = replace(checkpoint, keep=checkpoint.keep or twin.keep)
         return list(steps.values())
 
-    def find(self, step: int | None = None) -> Checkpoint:
+    def find(self, step: int | str | None = None) -> Checkpoint:
         """The newest checkpoint, or that of a step: in the lineage if it has one, else outside."""
         if self.head is None:
             raise NoCheckpoint(f"{self.store.uri} holds no checkpoint")
         if step is None:
             return self.checkpoint(self.head)
+        if isinstance(step, str):
+            raise NoCheckpoint(f"{self.store.uri} has no tag {step!r}")
         steps, damage = set(), None
         for point in sorted(self.points(), key=lambda p: (self.in_lineage(p), p), reverse=True):
             if damage and not self.in_lineage(point):

@@ -1,12 +1,23 @@
 """A checkpoint's tables by name, whichever ranks stored them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from deltadeck.errors import Damaged, StateError
-from deltadeck.store.format.geometry import DTYPES, whole_box
+from deltadeck.store.format.geometry import DTYPES, Box, whole_box
 from deltadeck.store.format.records import Manifest, Shard
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """What is known of a table without reading any rank's index."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    boxes: list[Box]
 
 
 class Tables:
@@ -33,11 +44,17 @@ class Tables:
     def __contains__(self, name: str) -> bool:
         return name in self._held
 
-    def held(self, name: str) -> list[Shard]:
+    def held(self, name: str, within: Sequence[Box] | None = None) -> list[Shard]:
         """Every rank's shards of this name."""
-        return [shard for own in self._held.get(name, {}).values() for shard in own]
+        return _meeting([s for own in self._held.get(name, {}).values() for s in own], within)
 
-    def shards(self, name: str, rank: int | None = 0) -> list[Shard]:
+    def describe(self, name: str, rank: int | None = 0) -> StoredTable:
+        shards = self.shards(name, rank)
+        return StoredTable(shards[0].dtype, shards[0].shape, [shard.box for shard in shards])
+
+    def shards(
+        self, name: str, rank: int | None = 0, within: Sequence[Box] | None = None
+    ) -> list[Shard]:
         """The shards that make up a table, with their chunks even if they are copies.
 
         Where ranks hold different tensors under one name, these are `rank`'s. With None, as after
@@ -53,10 +70,16 @@ class Tables:
         if sum(s.box.size for s in shards) == size and all(
             (s.dtype, s.shape) == (first.dtype, first.shape) for s in shards
         ):
-            return shards
+            return _meeting(shards, within)
         if rank is None or rank not in held:
             raise StateError(
                 f"{name} differs from rank to rank, so it fits only the ranks that saved it;"
                 f' restore on those, or exclude "{name.partition(".")[0]}"'
             )
-        return held[rank]
+        return _meeting(held[rank], within)
+
+
+def _meeting(shards: list[Shard], within: Sequence[Box] | None) -> list[Shard]:
+    if within is None:
+        return shards
+    return [s for s in shards if any(s.box == b or s.box.overlap(b).size for b in within)]

@@ -19,6 +19,11 @@ def chunk_size(count: int, width: int, sparse: bool) -> int:
     return extent_size(count * width) + (extent_size(count * ID_BYTES) if sparse else 0)
 
 
+def ids_offset(count: int, width: int) -> int:
+    """Where a sparse chunk's ids begin, counted from the start of the chunk."""
+    return extent_size(count * width)
+
+
 def trailer(key: str, offset: int, payload: Bytes) -> bytes:
     """What follows a payload. It depends on the place too, so a misplaced object fails."""
     seed = xxhash.xxh3_64_intdigest(key.encode(), offset)

@@ -59,6 +59,10 @@ def merged(point: Point, version: int) -> str:
     return f"objects/{point}-v{version:012d}-{secrets.token_hex(8)}"
 
 
+def reader(point: Point, version: int, expiry: int) -> str:
+    return f"catalog/reader-{point}-{version:012d}-{expiry:012d}-{secrets.token_hex(8)}"
+
+
 def plan(version: int) -> str:
     return f"merges/{version:012d}-plan"
 

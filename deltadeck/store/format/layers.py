@@ -13,8 +13,12 @@ from deltadeck.store.format.records import Chunk, Manifest, RankState, Shard
 
 
 def blocks(box: Box, chunk: Chunk) -> range:
-    """The blocks that a chunk spans."""
-    return range(chunk.start // box.block_rows, (chunk.stop - 1) // box.block_rows + 1)
+    """The blocks that a chunk spans, less those that the shard has lost by shrinking."""
+    if chunk.start >= box.rows:
+        return range(0)
+    return range(
+        chunk.start // box.block_rows, (min(chunk.stop, box.rows) - 1) // box.block_rows + 1
+    )
 
 
 def visible(box: Box, chunks: list[Chunk]) -> list[Chunk]:
@@ -30,24 +34,39 @@ def visible(box: Box, chunks: list[Chunk]) -> list[Chunk]:
     return kept[::-1]
 
 
+def places(shards: Iterable[Shard]) -> list[tuple[str, int]]:
+    """Each shard's name and its position among those of that name, which outlast a resize."""
+    counts: dict[str, int] = {}
+    found = []
+    for shard in shards:
+        position = counts[shard.name] = counts.get(shard.name, -1) + 1
+        found.append((shard.name, position))
+    return found
+
+
 def extend(previous: RankState | None, state: RankState, source: str) -> RankState:
     """A rank's whole state, from the one before and a commit's. `source` is for errors."""
-    before = {(shard.name, shard.box): shard for shard in previous.shards} if previous else {}
-    shards = []
-    for shard in state.shards:
-        old = before.get((shard.name, shard.box)) if shard.extends else None
-        if shard.extends and (old is None or old.copy_of):
-            raise Damaged(f"{source} adds to {shard.name}, which the checkpoint before lacks")
-        below = old.chunks if old else []
-        _check(shard, below[-1:], source)
-        chunks = below + shard.chunks
-        if not all(chunk.sparse for chunk in shard.chunks):
-            chunks = visible(shard.box, chunks)
-        whole = old or shard.copy_of or sum(not c.sparse for c in chunks) == shard.box.blocks
-        if not whole:
-            raise Damaged(f"{source} lacks some rows of {shard.name}")
-        shards.append(replace(shard, chunks=chunks, extends=False))
-    return RankState(state.tree, shards)
+    before = dict(zip(places(previous.shards), previous.shards, strict=True)) if previous else {}
+    pairs = zip(places(state.shards), state.shards, strict=True)
+    return replace(state, shards=[lay_on(before.get(at), shard, source) for at, shard in pairs])
+
+
+def lay_on(old: Shard | None, shard: Shard, source: str) -> Shard:
+    """A shard with all its chunks, from a commit's and the same shard in the checkpoint before."""
+    box = shard.box
+    if not shard.extends:
+        old = None
+    elif old is None or old.copy_of or (old.dtype, old.box.width) != (shard.dtype, box.width):
+        raise Damaged(f"{source} adds to {shard.name}, which the checkpoint before lacks")
+    below = old.chunks if old else []
+    _check(shard, below[-1:], source)
+    chunks = below + shard.chunks
+    resized = old is None or old.box.rows != box.rows
+    if (old and resized) or not all(chunk.sparse for chunk in shard.chunks):
+        chunks = visible(box, chunks)
+    if resized and not shard.copy_of and sum(not c.sparse for c in chunks) != box.blocks:
+        raise Damaged(f"{source} lacks some rows of {shard.name}")
+    return replace(shard, chunks=chunks, extends=False)
 
 
 def _check(shard: Shard, below: list[Chunk], source: str) -> None:
@@ -70,14 +89,18 @@ def _within(box: Box, shape: tuple[int, ...], dtype: str) -> bool:
 
 
 def _fits(chunk: Chunk, box: Box) -> bool:
+    """A chunk that was written before its shard grew or shrank need not end where that does."""
     rows = chunk.stop - chunk.start
-    if not (keys.OBJECT.fullmatch(chunk.object) and chunk.stop <= box.rows and chunk.count <= rows):
+    if not (_is_object(chunk.object) and chunk.count <= rows):
         return False
     if not 0 < chunk.count * box.width <= BLOCK_BYTES or chunk.start % box.block_rows:
         return False
     if chunk.sparse:
         return chunk.start // box.range_rows == (chunk.stop - 1) // box.range_rows
-    return chunk.count == rows == min(box.block_rows, box.rows - chunk.start)
+    return chunk.count == rows
+
+
+_is_object = lru_cache(maxsize=1024)(keys.OBJECT.fullmatch)
 
 
 def deltas(shard: Shard) -> list[list[Chunk]]:

@@ -66,6 +66,7 @@ class Commit(msgspec.Struct, frozen=True):
     keep: bool
     written: Count
     state: RankState
+    metrics: dict[str, float] = {}
 
 
 class Manifest(msgspec.Struct, frozen=True):
