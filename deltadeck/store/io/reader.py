@@ -28,7 +28,10 @@ _GAP_BYTES = 128 << 10
 
 
 class Request(NamedTuple):
-    """Lay `chunks` of a shard with this box into a sink. Rows outside the sink are skipped."""
+    """Lay `chunks` of a shard with this box into a sink.
+
+    Rows outside the sink are skipped, and so are those past the end of a shard that has shrunk.
+    """
 
     box: Box
     chunks: Sequence[Chunk]
@@ -42,7 +45,8 @@ def requests_for(shards: Iterable[Shard], sink: Sink) -> list[Request]:
         shared = shard.box.overlap(sink.box)
         if shared.size:
             start = shared.row - shard.box.row
-            chunks = [c for c in shard.chunks if c.start < start + shared.rows and start < c.stop]
+            stop = start + shared.rows
+            chunks = [c for c in shard.chunks if c.start < stop and start < c.stop]
             requests.append(Request(shard.box, chunks, sink))
     return requests
 
@@ -99,11 +103,12 @@ def read(
 
 
 def read_ids(store: Store, box: Box, chunk: Chunk) -> NDArray[np.int64]:
-    """The shard's rows that a sparse chunk holds, without reading them."""
+    """Which of the shard's rows a sparse chunk holds. The rows themselves are not read."""
     offset = chunk.offset + extents.extent_size(chunk.count * box.width)
     extent = memoryview(bytearray(extents.extent_size(chunk.count * ID_BYTES)))
     store.read(chunk.object, offset, [extent])
-    return _ids(store, chunk, offset, extent)
+    ids = _ids(store, chunk, offset, extent)
+    return ids[: ids.searchsorted(box.rows)]
 
 
 def _batches(requests: Sequence[Request]) -> list[_Batch]:
@@ -140,10 +145,8 @@ def _place(piece: _Piece) -> memoryview | None:
     box, target = piece.request.box, piece.request.sink.box
     start = box.row + piece.chunk.start - target.row
     stop = start + piece.chunk.count
-    if (box.column, box.width) == (
-        target.column,
-        target.width,
-    ) and 0 <= start < stop <= target.rows:
+    same_columns = (box.column, box.width) == (target.column, target.width)
+    if same_columns and piece.chunk.stop <= box.rows and 0 <= start < stop <= target.rows:
         return piece.request.sink.place(slice(start, stop))
     return None
 
@@ -191,14 +194,15 @@ def _verify(store: Store, key: str, offset: int, payload: memoryview, trailer: m
 def _deliver(piece: _Piece, rows: Matrix, ids: NDArray[np.int64] | None) -> None:
     box, sink = piece.request.box, piece.request.sink
     shift = box.row - sink.box.row
+    end = min(sink.box.rows, shift + box.rows)
     index: Index
     if ids is None:
         start = piece.chunk.start + shift
-        low, high = max(-start, 0), min(sink.box.rows - start, len(rows))
+        low, high = max(-start, 0), min(end - start, len(rows))
         index = slice(start + low, start + high)
     else:
         ids += shift
-        low, high = ids.searchsorted((0, sink.box.rows))
+        low, high = ids.searchsorted((0, end))
         index = ids[low:high]
     shared = box.overlap(sink.box)
     if low < high and shared.width:
