@@ -1,10 +1,6 @@
 """Proving a checkpoint against its digests, with no model."""
 
-from collections.abc import Callable, Sequence
-
 from deltadeck.errors import Damaged, DeltaDeckError
-from deltadeck.fingerprint.cpu import CpuEngine
-from deltadeck.fingerprint.hash import MASK
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.catalog.tables import Tables
@@ -12,45 +8,8 @@ from deltadeck.store.format import layers
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
-from deltadeck.store.io import reader
-from deltadeck.store.io.sinks import ArraySink
-from deltadeck.store.io.windows import windows
-
-Advance = Callable[[int], object] | None
-
-
-def stored_digests(
-    store: Store, regions: Sequence[tuple[Sequence[Shard], Box]], advance: Advance = None
-) -> list[int]:
-    """The digest of each box, as the shards beside it fill it."""
-    engine = CpuEngine()
-    digests = [0] * len(regions)
-    ranges = (
-        (number, box.range(index))
-        for number, (_, box) in enumerate(regions)
-        for index in range(box.ranges)
-    )
-    for window in windows(ranges, lambda item: item[1]):
-        requests = [
-            request
-            for (number, box), matrix in window
-            for request in reader.requests_for(regions[number][0], ArraySink(matrix, box))
-        ]
-        reader.read(store, requests, advance)
-        for (number, box), matrix in window:
-            digests[number] = (digests[number] + engine.digest(matrix, box)) & MASK
-    return digests
-
-
-def verify_shards(store: Store, shards: Sequence[Shard], advance: Advance = None) -> None:
-    digests = stored_digests(store, [([shard], shard.box) for shard in shards], advance)
-    for shard, digest in zip(shards, digests, strict=True):
-        if digest != shard.digest:
-            raise mismatch(store, shard.name)
-
-
-def mismatch(store: Store, table: str) -> Damaged:
-    return Damaged(f"{table}, as read from {store.uri}, does not match the digest that was saved")
+from deltadeck.verify.digests import mismatch as mismatch
+from deltadeck.verify.tables import Advance, verify_shards
 
 
 class Verifier:

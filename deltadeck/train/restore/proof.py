@@ -10,7 +10,7 @@ from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore.source import Source
 from deltadeck.train.state.pieces import Piece
-from deltadeck.verify import checkpoints
+from deltadeck.verify import tables
 
 Share = tuple[str, Box, int]
 
@@ -63,8 +63,8 @@ def _reread(store: Store, source: Source, pieces: list[Piece], scanner: DirtySca
     """
     if not pieces:
         return []
-    regions = [(source.shards(piece.name), piece.box) for piece in pieces]
-    checkpoints.verify_shards(
+    regions = [tables.Region(source.shards(piece.name), piece.box) for piece in pieces]
+    tables.verify_shards(
         store,
         [
             shard
@@ -73,5 +73,5 @@ def _reread(store: Store, source: Source, pieces: list[Piece], scanner: DirtySca
             if box.overlap(shard.box._replace(rows=1, width=1)).size
         ],
     )
-    digests = zip(pieces, checkpoints.stored_digests(store, regions), strict=True)
+    digests = zip(pieces, tables.stored_digests(store, regions), strict=True)
     return [piece.name for piece, digest in digests if digest != scanner.digest(piece)]

@@ -1,0 +1,125 @@
+"""Reads stored tables and proves them: whole into memory, or a range at a time.
+
+Whatever hands rows to a user reads them through here.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from more_itertools import consume
+
+from deltadeck.errors import StateError
+from deltadeck.fingerprint.cpu import CpuEngine
+from deltadeck.fingerprint.hash import MASK
+from deltadeck.store.backends.interface import Store
+from deltadeck.store.format.geometry import DTYPES, Box, whole_box
+from deltadeck.store.format.records import Shard
+from deltadeck.store.io import reader
+from deltadeck.store.io.sinks import ArraySink, Matrix
+from deltadeck.store.io.windows import windows
+from deltadeck.verify import digests
+
+Advance = Callable[[int], object] | None
+
+
+class Region(NamedTuple):
+    """A box of a table, and the stored shards that fill it."""
+
+    shards: Sequence[Shard]
+    box: Box
+
+
+def box_of(shards: Sequence[Shard]) -> Box:
+    """The whole table that these shards belong to."""
+    return whole_box(shards[0].shape, DTYPES[shards[0].dtype].size)
+
+
+def content_of(shards: Sequence[Shard]) -> Hashable:
+    """A key that two tables share if they were one tensor when they were saved."""
+    parts = ((s.copy_of[1] if s.copy_of else s.name, s.box, s.digest) for s in shards)
+    return shards[0].dtype, shards[0].shape, frozenset(parts)
+
+
+def read_tables(
+    store: Store,
+    tables: Sequence[tuple[Sequence[Shard], Matrix]],
+    advance: Advance = None,
+    threads: int | None = None,
+) -> None:
+    """Fill each matrix with the whole table of its shards, and prove it."""
+    engine, requests = CpuEngine(threads), []
+    for shards, matrix in tables:
+        requests += reader.requests_for(shards, ArraySink(matrix, _whole(shards).box))
+    reader.read(store, requests, advance)
+    for shards, matrix in tables:
+        if any(digests.of(matrix, shard.box, None, engine) != shard.digest for shard in shards):
+            raise digests.mismatch(store, shards[0].name)
+
+
+def proved_ranges(
+    store: Store, tables: Mapping[str, Sequence[Shard]], advance: Advance = None
+) -> Iterator[tuple[str, Box, Matrix]]:
+    """Each range of whole tables in order, as `proved_regions` gives them."""
+    names = list(tables)
+    regions = [_whole(shards) for shards in tables.values()]
+    for number, box, matrix in proved_regions(store, regions, advance):
+        yield names[number], box, matrix
+
+
+def proved_regions(
+    store: Store, regions: Sequence[Region], advance: Advance = None
+) -> Iterator[tuple[int, Box, Matrix]]:
+    """Each range, with its region's number. Each region must hold its shards whole.
+
+    A matrix is valid until the next is asked for. Trust none before the iteration has ended.
+    """
+    engine, totals = CpuEngine(), Counter[tuple[int, Box]]()
+    for number, box, matrix in _ranges(store, regions, advance):
+        # Shard by shard, since digests do not add up across every cut of a row.
+        for shard in regions[number].shards:
+            if (part := shard.box.overlap(box)).size:
+                totals[number, shard.box] += digests.of(matrix, part, box, engine)
+        yield number, box, matrix
+    for number, region in enumerate(regions):
+        for shard in region.shards:
+            if totals[number, shard.box] & MASK != shard.digest:
+                raise digests.mismatch(store, shard.name)
+
+
+def verify_shards(store: Store, shards: Sequence[Shard], advance: Advance = None) -> None:
+    consume(proved_regions(store, [Region([shard], shard.box) for shard in shards], advance))
+
+
+def stored_digests(store: Store, regions: Sequence[Region]) -> list[int]:
+    """The digest of what the store holds in each region. Only checksums are checked."""
+    engine, totals = CpuEngine(), [0] * len(regions)
+    for number, box, matrix in _ranges(store, regions, None):
+        totals[number] = (totals[number] + digests.of(matrix, box, box, engine)) & MASK
+    return totals
+
+
+def _whole(shards: Sequence[Shard]) -> Region:
+    box = box_of(shards)
+    if sum(shard.box.size for shard in shards) != box.size:
+        raise StateError(f"the checkpoint holds only some rows of {shards[0].name}")
+    return Region(shards, box)
+
+
+def _ranges(
+    store: Store, regions: Sequence[Region], advance: Advance
+) -> Iterator[tuple[int, Box, Matrix]]:
+    ranges = (
+        (number, region.box.range(index))
+        for number, region in enumerate(regions)
+        for index in range(region.box.ranges)
+    )
+    for window in windows(ranges, lambda item: item[1]):
+        requests = [
+            request
+            for (number, box), matrix in window
+            for request in reader.requests_for(regions[number].shards, ArraySink(matrix, box))
+        ]
+        reader.read(store, requests, advance)
+        for (number, box), matrix in window:
+            yield number, box, matrix
