@@ -14,6 +14,7 @@ from deltadeck.train.state.adapters import Adapter, ModuleAdapter, adapters_of
 class State:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.adapters = adapters_of(state)
+        self.restored = False
         if "torchrec" in sys.modules:
             from deltadeck.train.integrations.torchrec.adapter import adapt
 
