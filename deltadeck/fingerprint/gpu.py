@@ -31,6 +31,10 @@ class GpuEngine:
     def __init__(self, device: torch.device, gather_bytes: int = _GATHER_BYTES) -> None:
         self._device, self._budget = device, gather_bytes
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.waited_seconds = 0.0
+
+    def follow_training(self) -> None:
+        torch.cuda.synchronize(self._device)
 
     def track(self, box: Box) -> RowFingerprints:
         rows = box.rows if box.width else 0

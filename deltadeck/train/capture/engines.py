@@ -40,6 +40,16 @@ class Engines:
         self._arena: NDArray[np.uint8] | None = None
         self._pinned_on: torch.device | None = None
 
+    @property
+    def waited_seconds(self) -> float:
+        """The time so far that scans have waited for kernels that training had queued."""
+        return sum(engine.waited_seconds for engine in self._gpus.values())
+
+    def follow_training(self) -> None:
+        """Order what comes next on each GPU after the work that any stream has queued."""
+        for engine in self._gpus.values():
+            engine.follow_training()
+
     def prepare(self, adapters: Iterable[Adapter], arena: NDArray[np.uint8]) -> None:
         """Reserve the GPU memory that checkpoints will need, and compile and try the kernels."""
         if not torch.cuda.is_initialized():
@@ -60,7 +70,7 @@ class Engines:
         return self.of(tensor.device).track(box)
 
     def scan(self, shards: Mapping[torch.device, Sequence[Rows]]) -> None:
-        """Scan shards. The caller has called `wait_for_gpus` since training last wrote to them."""
+        """Scan shards. The caller has called `follow_training` since training last ran."""
         gpus = [device for device in shards if device.type != "cpu"]
         if shards and not gpus:
             wait_for_gpus()  # A `state_dict` may have started a copy into host memory.
@@ -68,14 +78,18 @@ class Engines:
             self.of(device).scan(shards[device])
 
     def gather(
-        self, copies: Mapping[torch.device, Sequence[Copy]], arena: NDArray[np.uint8], rehash: bool
+        self,
+        copies: Mapping[torch.device, Sequence[Copy]],
+        arena: NDArray[np.uint8],
+        rehash: bool | None = None,
     ) -> list[Callable[[], None]]:
         """Take rows. The arena holds them once the functions returned have been called."""
         downloads = []
         for device in _gpus_first(copies):
             if device.type != "cpu":
                 self._pin(arena, device)
-            downloads.append(self.of(device).gather(copies[device], arena, rehash))
+            options = () if rehash is None else (rehash,)
+            downloads.append(self.of(device).gather(copies[device], arena, *options))
         return [download for download in downloads if download]
 
     def close(self) -> None:

@@ -34,3 +34,18 @@ def on_update(kernel: nn.Module, call: Callable[..., None]) -> RemovableHandle:
             output.register_hook(lambda _: call(*args, **kwargs))
 
     return kernel.register_forward_hook(after_forward, with_kwargs=True)
+
+
+def reset_caches(root: nn.Module) -> None:
+    """Empty the UVM caches, and forget the batches that were prefetched into them.
+
+    TorchRec's `load_state_dict` empties a cache, but leaves each prefetched batch's cache slots
+    queued and locked. The next batch would then read the slots of one that was discarded.
+    """
+    for kernel in fused_kernels(root):
+        kernel.reset_cache_states()
+        kernel.lxu_cache_locking_counter.zero_()
+        kernel.lxu_cache_locations = kernel.lxu_cache_locations_empty
+        kernel.lxu_cache_locations_list.clear()
+        kernel.timesteps_prefetched.clear()
+        kernel.prefetched_info_list.clear()
