@@ -1,10 +1,16 @@
-"""How ranks agree: on a private gloo group, so that training's own collectives never see it."""
+"""How ranks agree: on a private gloo group, so that training's own collectives never see it.
 
+Every exchange runs an action on the ranks, and raises the first failing rank's error on all of
+them. No exchange sends a rank more than its own answer, so the traffic is linear in ranks.
+"""
+
+import ctypes
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,14 +21,15 @@ from deltadeck.log import log
 from deltadeck.train.distributed.rendezvous import rendezvous
 
 Value = TypeVar("Value")
+Answer = TypeVar("Answer")
 
 _VOTE_SECONDS = 0.25
 _MAX_GAP = 32
 _QUIET_SECONDS = 30.0
 """How long a rank waits for the others before it says so."""
-_ALIKE = "every rank must call restore(), step(), save() and close() alike"
-_open_groups: set[Any] = set()
-"""Kept alive: dropping a group waits for its votes, which after an error may never end."""
+_NUMBERS = 8
+"""How many whole numbers a round can reduce."""
+_ALIKE = "every rank must call restore(), step(), save(), evaluating() and close() alike"
 
 
 class Ballot(NamedTuple):
@@ -36,6 +43,22 @@ class Ballot(NamedTuple):
     every_steps: int = 0
     suspend: int = 0
     requests: int = 0
+
+
+class OutOfStep(StateError):
+    """The ranks have made different calls, so no later exchange can be trusted."""
+
+
+class LostTouch(DeltaDeckError):
+    """Another rank has gone."""
+
+
+class _Kind(IntEnum):
+    VOTE = 0
+    MAXIMUM = 1
+    LEAD = 2
+    DECIDE = 3
+    ASSIGN = 4
 
 
 class _Round(NamedTuple):
@@ -64,26 +87,74 @@ class Ranks:
         self._wait, self._gap, self._cast_time = 0, 1, time.monotonic()
         if self.count > 1:
             self._group = self._talk(rendezvous, self.rank, self.count, self._quiet, timeout)
-            _open_groups.add(self._group)
+            # Dropping a group waits for its rounds, which after an error may never end. This
+            # reference keeps it alive until `close`, even through the interpreter's shutdown.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+            # Gloo connects two ranks when they first talk, and notices only a connected one die.
+            self.decide(lambda: None, len)
 
-    def gather(self, action: Callable[[], Value]) -> list[Value]:
-        """Run `action` on every rank, and return all results. One rank's error is raised on all."""
-        if self._group is None:
-            return [action()]
-        own, message = self._attempt(action)
-        messages = [torch.empty_like(message) for _ in range(self.count)]
-        self._talk(self._talk(self._group.allgather, [messages], [message]).wait)
-        outcomes = [own if r == self.rank else _unpack(m) for r, m in enumerate(messages)]
-        return [_unwrap(outcome) for outcome in outcomes]
+    def each(self, action: Callable[[], Value]) -> Value:
+        """Run `action` on every rank. Returns this rank's own result, once all have succeeded."""
+        return self._run(_Kind.MAXIMUM, action, lambda _: ())[0]
+
+    def maximum(self, action: Callable[[], Sequence[int]]) -> list[int]:
+        """The largest over all ranks of each of up to eight int64s. Negate one for its least."""
+        own, largest = self._run(_Kind.MAXIMUM, action, list)
+        return largest[: len(own)]
+
+    def any(self, action: Callable[[], object]) -> bool:
+        """True if `action` gives a true result on some rank."""
+        return bool(self.maximum(lambda: [bool(action())])[0])
 
     def lead(self, action: Callable[[], Value]) -> Value:
-        """Run `action` on rank 0, and return its result, or raise its error, on all."""
+        """Run `action` on rank 0, and return its result on all."""
         if self._group is None:
             return action()
-        own, message = self._attempt(action if self.rank == 0 else lambda: None)
-        self._talk(self._talk(self._group.broadcast, message, 0).wait)
-        value: Value = _unwrap(_unpack(message) if self.rank else own)
+        data, (size, *_) = self._run(
+            _Kind.LEAD, lambda: b"" if self.rank else pickle.dumps(action()), _length
+        )
+        value: Value = pickle.loads(self._broadcast(data, size))
         return value
+
+    def decide(
+        self, action: Callable[[], Value], combine: Callable[[list[Value]], Answer]
+    ) -> Answer:
+        """Run `action` on every rank and `combine` on rank 0. All get that one answer."""
+        views = self._collect(_Kind.DECIDE, action)
+        return self.lead(lambda: combine(views))
+
+    def assign(
+        self, action: Callable[[], Value], combine: Callable[[list[Value]], Sequence[Answer]]
+    ) -> Answer:
+        """As `decide`, but `combine` makes an answer for each rank, which only that rank gets."""
+        views = self._collect(_Kind.ASSIGN, action)
+        if self._group is None:
+            return combine(views)[0]
+        answers, (size, *_) = self._run(
+            _Kind.ASSIGN,
+            lambda: [] if self.rank else [pickle.dumps(answer) for answer in combine(views)],
+            lambda answers: [max(map(len, answers), default=0)],
+        )
+        own, messages = _message(b"", size), [_message(answer, size) for answer in answers]
+        self._complete(self._group.scatter, own, messages, 0)
+        answer: Answer = pickle.loads(own.numpy().data)
+        return answer
+
+    def gather(self, action: Callable[[], Value]) -> list[Value]:
+        """Every rank's result, on every rank. Its traffic is quadratic in ranks."""
+        return self.decide(action, list)
+
+    def all_arrive(self, timeout: float) -> bool:
+        """Stands in for one `any`. False if the others train on, are gone, or are not in time."""
+        if self._group is None:
+            return True
+        try:
+            round_ = self._open(_Kind.MAXIMUM, [])
+            round_.work.wait(timedelta(seconds=timeout))
+            self._result(round_)
+        except (RuntimeError, DeltaDeckError):
+            return False
+        return True
 
     def verdict(self, ballot: Callable[[], Ballot]) -> Ballot | None:
         """Call at every step. At the steps agreed on, returns the result of the last vote.
@@ -95,9 +166,9 @@ class Ranks:
         self._wait -= 1
         if self._wait > 0 or self._vote is None:
             return None
-        verdict, self._gap, _ = self._result(self._vote)
-        self._vote = None
-        return verdict
+        (least_gap, *numbers), _ = self._result(self._vote)
+        self._gap, self._vote = -least_gap, None
+        return Ballot(*numbers[: len(Ballot._fields)])
 
     def cast(self, ballot: Callable[[], Ballot]) -> bool:
         """Call at the end of every step. True if the next verdict will be of this step or later."""
@@ -105,37 +176,66 @@ class Ranks:
             return self._group is None
         now = time.monotonic()
         steps = _VOTE_SECONDS * self._gap / max(now - self._cast_time, 1e-9)
-        self._vote = self._open(ballot(), max(min(int(steps), 2 * self._gap, _MAX_GAP), 1), 0)
+        gap = max(min(int(steps), 2 * self._gap, _MAX_GAP), 1)
+        self._vote = self._open(_Kind.VOTE, [-gap, *ballot()])
         self._wait, self._cast_time = self._gap, now
         return True
 
     def close(self) -> None:
-        """Call only once every rank is done with the group."""
-        _open_groups.discard(self._group)
+        """Call only once, when every rank is done with the group."""
+        if self._group is not None:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._group))
 
-    def _attempt(self, action: Callable[[], Any]) -> tuple[Any, torch.Tensor]:
-        """The outcome of an action, and that as a message, as long as the longest rank's."""
-        own: tuple[Any, Exception | None]
-        told: tuple[Any, DeltaDeckError | None]
+    def _run(
+        self, kind: _Kind, action: Callable[[], Value], numbers: Callable[[Value], Sequence[int]]
+    ) -> tuple[Value, list[int]]:
+        """The action's result here, and the largest of its `numbers` over all ranks."""
+        if self._group is None:
+            value = action()
+            return value, list(map(int, numbers(value)))
+        error = None
         try:
-            own = told = action(), None
-        except DeltaDeckError as error:
-            own = told = None, error
-        except Exception as error:
-            own, told = (None, error), (None, DeltaDeckError(f"rank {self.rank} failed: {error!r}"))
-        data = pickle.dumps(told)
+            value = action()
+        except Exception as failure:
+            error = failure
         if self._vote:
             self._result(self._vote)
-        _, _, size = self._result(self._open(Ballot(0, 0), 0, len(data)))
-        return own, torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        round_ = self._open(kind, [] if error else numbers(value), failed=error is not None)
+        largest, failed_rank = self._result(round_)
+        if failed_rank is not None:
+            raise self._share(error if failed_rank == self.rank else None)
+        return value, largest
 
-    def _open(self, ballot: Ballot, gap: int, size: int) -> _Round:
-        """A vote proposes the `gap` to the next one, and an exchange has a message's `size`."""
-        fields = torch.tensor([*ballot, gap, -gap, size], dtype=torch.int64, device="cpu")
+    def _share(self, error: Exception | None) -> Exception:
+        """The one rank that gives an error gets it back, and the others get a copy of it."""
+        told = error
+        if error and not isinstance(error, DeltaDeckError):
+            told = DeltaDeckError(f"rank {self.rank} failed: {error!r}")
+        copy = self.decide(lambda: told, lambda errors: next(e for e in errors if e))
+        return error or copy
+
+    def _collect(self, kind: _Kind, action: Callable[[], Value]) -> list[Value]:
+        """Every rank's result on rank 0, and nothing on the others."""
+        if self._group is None:
+            return [action()]
+        data, (size, *_) = self._run(kind, lambda: pickle.dumps(action()), _length)
+        messages = [] if self.rank else [_message(b"", size) for _ in range(self.count)]
+        self._complete(self._group.gather, messages, _message(data, size), 0)
+        return [pickle.loads(message.numpy().data) for message in messages]
+
+    def _broadcast(self, data: bytes, size: int) -> memoryview:
+        message = _message(data, size)
+        self._complete(self._group.broadcast, message, 0)
+        return message.numpy().data
+
+    def _open(self, kind: _Kind, numbers: Sequence[int], failed: bool = False) -> _Round:
+        padding = [0] * (_NUMBERS - len(numbers))
+        head = kind, -kind, self.count - self.rank if failed else 0
+        fields = torch.tensor([*head, *numbers, *padding], dtype=torch.int64, device="cpu")
         return _Round(self._talk(self._group.allreduce, fields, dist.ReduceOp.MAX), fields)
 
-    def _result(self, round_: _Round) -> tuple[Ballot, int, int]:
-        """The verdict, the least gap and the largest size."""
+    def _result(self, round_: _Round) -> tuple[list[int], int | None]:
+        """The largest of each number, and the first rank that failed."""
         timeout = self._quiet
         while not round_.work.is_completed():
             with suppress(RuntimeError):  # A failure is raised again below.
@@ -144,28 +244,26 @@ class Ranks:
                 log.warning("rank %d is still waiting for the others; %s", self.rank, _ALIKE)
                 timeout *= 2
         self._talk(round_.work.wait)
-        *verdict, voting, gap, size = round_.fields.tolist()
-        if voting and size:
-            raise StateError(f"some ranks train on while others save, restore or close; {_ALIKE}")
-        return Ballot(*verdict), -gap, size
+        kind, least_kind, failed, *numbers = round_.fields.tolist()
+        if kind != -least_kind:
+            raise OutOfStep(f"some ranks train on while others save, restore or close; {_ALIKE}")
+        return numbers, self.count - failed if failed else None
 
-    def _talk(self, call: Callable[..., Value], *args: Any, **kwargs: Any) -> Value:
+    def _complete(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        self._talk(self._talk(collective, *arguments).wait)
+
+    def _talk(self, call: Callable[..., Value], *arguments: Any) -> Value:
         try:
-            return call(*args, **kwargs)
+            return call(*arguments)
         except DeltaDeckError:
             raise
         except (RuntimeError, ValueError) as error:
-            raise DeltaDeckError(
-                f"rank {self.rank} has lost touch with the others: {error}"
-            ) from error
+            raise LostTouch(f"rank {self.rank} has lost touch with the others: {error}") from error
 
 
-def _unpack(message: torch.Tensor) -> Any:
-    return pickle.loads(message.numpy().data)
+def _length(data: bytes) -> list[int]:
+    return [len(data)]
 
 
-def _unwrap(outcome: Any) -> Any:
-    value, error = outcome
-    if error:
-        raise error
-    return value
+def _message(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
