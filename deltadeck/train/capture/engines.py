@@ -92,11 +92,16 @@ class Engines:
             downloads.append(self.of(device).gather(copies[device], arena, *options))
         return [download for download in downloads if download]
 
-    def close(self) -> None:
+    def unpin(self) -> None:
+        """Let the arena change its size. The next gather pins it again."""
         if self._pinned_on and self._arena is not None:
             with torch.cuda.device(self._pinned_on):
                 torch.cuda.cudart().cudaHostUnregister(self._arena.ctypes.data)
-        self._gpus, self._arena, self._pinned_on = {}, None, None
+        self._arena = self._pinned_on = None
+
+    def close(self) -> None:
+        self.unpin()
+        self._gpus.clear()
 
     def _gpu(self, device: torch.device) -> "GpuEngine":
         if device not in self._gpus:

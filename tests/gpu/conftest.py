@@ -1,0 +1,3 @@
+from tests.gpu.fixtures import device, gpu
+
+__all__ = ["device", "gpu"]
