@@ -3,15 +3,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
-CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+FBGEMM ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.8.0
+FETCH := $(BIN)/python scripts/fetch.py
 
-.PHONY: demo test soak lint e2e e2e-full bench dist
+.PHONY: demo test test-stores soak lint e2e e2e-full bench gpu gpu-present dist
 
 demo: .venv/.train
 	$(BIN)/deltadeck demo
 
 test: .venv/.dev .tools/minio/bin/minio .tools/valkey/bin/valkey-server
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not soak"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not soak and not emulated"
+
+test-stores: .venv/.dev .tools/seaweedfs/bin/weed .tools/azurite/node_modules/azurite
+	$(BIN)/pytest tests/store -m emulated
 
 soak: .venv/.dev .tools/minio/bin/minio
 	$(BIN)/pytest tests/faults -m soak -s
@@ -31,6 +35,13 @@ e2e-full: .venv/.dev
 bench: .venv/.dev .tools/minio/bin/minio .tools/peers
 	$(BIN)/python -m benchmarks.checkpointing $(BENCH)
 
+gpu: gpu-present .venv/.dev
+	$(BIN)/python -m benchmarks.gpu
+
+gpu-present:
+	@nvidia-smi -L >/dev/null 2>&1 \
+		|| { echo "make gpu needs an NVIDIA GPU, and this machine has none." >&2; exit 1; }
+
 dist: .venv/.train .tools/helm/bin/helm
 	$(PIP) build
 	$(BIN)/python -m build --outdir dist
@@ -43,25 +54,37 @@ dist: .venv/.train .tools/helm/bin/helm
 	touch $@
 
 .venv/.dev: .venv/.train requirements-dev.txt
-	$(PIP) --editable '.[all]' --requirement requirements-dev.txt
+	$(PIP) --editable '.[all]' --requirement requirements-dev.txt '$(FBGEMM)'
 	$(PIP) --no-deps torchrec==1.8.0
+	touch $@
+
+.venv/.fetch: | .venv/.train
+	$(PIP) py-rattler
 	touch $@
 
 # $(call program,PACKAGE): link the program from PATH, or else fetch it from conda-forge.
 define program
 	@if command -v $(@F) >/dev/null; then mkdir -p $(@D) && ln -sf "$$(command -v $(@F))" $@; \
-	elif [ -n "$(CONDA)" ]; then $(CONDA) create -y -q -p $(abspath $(@D)/..) -c conda-forge $(1); \
-	else echo "This needs $(@F): put it on PATH, or install micromamba to fetch it." >&2; exit 1; fi
+	else $(FETCH) $(abspath $(@D)/..) $(1); fi
 endef
 
-.tools/minio/bin/minio:
+.tools/minio/bin/minio: | .venv/.fetch
 	$(call program,minio-server)
 
-.tools/valkey/bin/valkey-server:
+.tools/valkey/bin/valkey-server: | .venv/.fetch
 	$(call program,valkey-server)
 
-.tools/helm/bin/helm:
+.tools/helm/bin/helm: | .venv/.fetch
 	$(call program,kubernetes-helm)
+
+# These two never come from PATH, since their releases matter.
+.tools/seaweedfs/bin/weed: | .venv/.fetch
+	$(FETCH) .tools/seaweedfs seaweedfs=4.18
+
+.tools/azurite/node_modules/azurite: | .venv/.fetch
+	$(FETCH) .tools/node nodejs=22
+	PATH="$(abspath .tools/node/bin):$$PATH" npm install --prefix .tools/azurite \
+		--ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0
 
 # Apart from .venv, since s3fs needs an older botocore than boto3 does.
 .tools/peers: | .venv/.dev

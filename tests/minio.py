@@ -13,6 +13,9 @@ from botocore.config import Config
 BUCKET = "checkpoints"
 PROGRAM = Path(__file__).parents[1] / ".tools/minio/bin/minio"
 KEYS = {"AWS_ACCESS_KEY_ID": "test-access-key", "AWS_SECRET_ACCESS_KEY": "test-secret-key"}
+until_up = tenacity.Retrying(
+    stop=tenacity.stop_after_delay(60), wait=tenacity.wait_fixed(0.1), reraise=True
+)
 
 
 def free_port():
@@ -23,12 +26,14 @@ def free_port():
 
 def isolated_environment(environ):
     """`environ` with nothing that could lead to a real account, cluster or metadata service."""
-    foreign = ("AWS_", "DELTADECK_", "KUBERNETES_")
+    foreign = ("AWS_", "AZURE_", "GOOGLE_", "DELTADECK_", "KUBERNETES_")
     return {name: value for name, value in environ.items() if not name.startswith(foreign)} | {
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_DEFAULT_REGION": "us-east-1",
+        # No key at all, so gs:// fails to open before it can look for a metadata server.
+        "GOOGLE_SERVICE_ACCOUNT": os.devnull,
         "KUBECONFIG": os.devnull,
     }
 
@@ -64,9 +69,6 @@ def running(folder):
     )
     settings = {**KEYS, "AWS_ENDPOINT_URL": f"http://{address}"}
     try:
-        until_up = tenacity.Retrying(
-            stop=tenacity.stop_after_delay(60), wait=tenacity.wait_fixed(0.1), reraise=True
-        )
         until_up(client(settings).create_bucket, Bucket=BUCKET)
         yield settings
     finally:

@@ -22,6 +22,7 @@ jobs:
       matrix:
         include:
           - {name: Lint and test, targets: lint test}
+          - {name: SeaweedFS and Azurite, targets: test-stores}
           # The runner has Docker, so the end-to-end tests make their cluster with kind.
           - {name: End to end on kind, targets: e2e, kind: true}
           - {name: Wheel and chart, targets: dist}
@@ -32,8 +33,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # The Makefile fetches MinIO, Helm and kubectl with it.
-      - uses: mamba-org/setup-micromamba@v2
+      # The end-to-end tests fetch Helm, kubectl and MinIO with it.
+      - if: matrix.kind
+        uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
       - if: matrix.kind

@@ -8,6 +8,10 @@ from deltadeck import settings
 
 Uri = Annotated[
     str,
-    typer.Argument(help="A folder or s3://bucket/prefix.", envvar=settings.URI, show_default=False),
+    typer.Argument(
+        help="A folder, or s3://, gs:// or az://bucket/prefix.",
+        envvar=settings.URI,
+        show_default=False,
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -16,7 +16,13 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-_PASSED_ON = ("Range", "If-None-Match")
+_PASSED_ON = (
+    "Range",
+    "If-None-Match",
+    "Content-MD5",
+    "x-amz-checksum-crc32",
+    "x-amz-checksum-sha256",
+)
 
 
 class Exchange(BaseHTTPRequestHandler):
@@ -136,8 +142,8 @@ PASSING = {
 class Proxy(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, settings):
-        super().__init__(("127.0.0.1", 0), Exchange)
+    def __init__(self, settings, exchange=Exchange):
+        super().__init__(("127.0.0.1", 0), exchange)
         self.settings, self.fault = settings, healthy
         self.environment = {**settings, "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.server_port}"}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
-from deltadeck.errors import Damaged
+from deltadeck.errors import Damaged, StoreError
 
 Bytes = bytes | memoryview
 FOLDERS = ("catalog", "objects", "merges")
@@ -11,14 +11,34 @@ TIMEOUT = 120.0
 """For how many seconds a request is repeated while the store throttles it, by default."""
 
 
-class Missing(Damaged):
+class Full(StoreError):
+    """A write failed for lack of room, so deleting garbage may let it succeed."""
+
+
+class _DamagedObject(Damaged):
+    def __reduce__(self) -> tuple[object, ...]:
+        return Damaged, self.args
+
+
+class Missing(_DamagedObject):
     """An object is not there. That is damage, unless a merge has replaced it meanwhile."""
 
     def __init__(self, uri: str, key: str) -> None:
         super().__init__(f"{uri}/{key} is missing")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Damaged, self.args
+
+class CutShort(_DamagedObject):
+    """An object ends before the bytes that were asked for."""
+
+    def __init__(self, uri: str, key: str) -> None:
+        super().__init__(f"{uri}/{key} is cut short")
+
+
+class TooLarge(_DamagedObject):
+    """An object is larger than any that DeltaDeck writes under such a key."""
+
+    def __init__(self, uri: str, key: str, size: int, limit: int) -> None:
+        super().__init__(f"{uri}/{key} has {size:,} bytes; the limit is {limit:,}")
 
 
 class Store(Protocol):
@@ -32,13 +52,13 @@ class Store(Protocol):
         """Make the place ready for writing. Nothing else creates it."""
 
     def put(self, key: str, data: Bytes) -> None:
-        """Write an object: whole or not at all, and durable on return."""
+        """Write an object: whole or not at all, and durable on return. `data` is not copied."""
 
     def create(self, key: str, data: bytes) -> bool:
-        """As `put`, but never overwrites. False if the key holds something else."""
+        """Write as `put` does, but never overwrite. Return False if the key holds other data."""
 
     def get(self, key: str, limit: int) -> bytes:
-        """A whole object. One of more than `limit` bytes is damaged."""
+        """Return a whole object. One of more than `limit` bytes is damaged."""
 
     def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
         """Fill the buffers, in order, with the bytes from `offset` on."""

@@ -41,7 +41,7 @@ def _exercise(store: Store, key: str) -> None:
     if sum(won) > 1 or store.create(key, b"late"):
         raise StoreError(
             f"{store.uri} ignores conditional writes (If-None-Match), which keep two writers"
-            " apart, or lets several win at once; use a store that honours them"
+            " apart, or lets several win at once; use a store that honours them (Google's: by gs://)"
         )
     middle = bytearray(8)
     try:

@@ -1,177 +1,141 @@
 """A store under a prefix of an S3 bucket."""
 
-from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from typing import Any
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from http.client import HTTPException
+from typing import Any, cast
 
-import tenacity
 from botocore import exceptions
 from urllib3.exceptions import HTTPError
 
-from deltadeck.errors import Damaged, DeltaDeckError, StoreError
-from deltadeck.store.backends.interface import TIMEOUT, Bytes, Missing, Store
+from deltadeck.store.backends.interface import Bytes, Missing
+from deltadeck.store.backends.remote import Body, Failure, RemoteStore
 from deltadeck.store.backends.s3_access import Access
+from deltadeck.store.backends.s3_options import Options
 
-_PIECE = 1 << 20
-"""urllib3 copies each read through a new buffer, which is quick only while that is small."""
-
-_HINTS = {
-    "NoSuchBucket": "the bucket does not exist",
-    "InvalidAccessKeyId": "the store does not know the access key",
-    "SignatureDoesNotMatch": "the secret key is wrong",
-    "AccessDenied": "access is denied to these credentials",
-    "403": "access is denied to these credentials",
-}
-_BROKEN_BODY = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, HTTPError)
-
-
-class _Interrupted(StoreError):
-    """A failure that boto3 does not retry by itself, though another try may succeed."""
-
-
-_retry = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(_Interrupted),
-    stop=tenacity.stop_after_attempt(5),
-    wait=tenacity.wait_random_exponential(0.1),
-    reraise=True,
+_BROKEN = (
+    *(exceptions.ConnectionError, exceptions.ConnectionClosedError, exceptions.ReadTimeoutError),
+    *(exceptions.ResponseStreamingError, exceptions.IncompleteReadError),
+    *(HTTPError, HTTPException, OSError),
 )
+Page = tuple[Sequence[tuple[str, int]], str | None]
+"""Some keys with their sizes, and the token that leads to the next page."""
 
 
-class S3Store(Store):
-    """Every object is written by one PUT, so no multipart upload is ever left behind."""
+class _ViewFile(io.RawIOBase):
+    """A buffer as the file that botocore wants. Its reads are views, so nothing is copied."""
 
-    readers = 8
+    def __init__(self, view: memoryview) -> None:
+        self._view, self._position = view, 0
 
-    def __init__(self, uri: str, timeout: float = TIMEOUT) -> None:
-        self.uri, self._timeout = uri, timeout
-        self._bucket, _, prefix = uri.removeprefix("s3://").partition("/")
-        self._prefix = f"{prefix}/" if prefix else ""
-        self._access = Access(uri)
-
-    def prepare(self) -> None:
-        """A bucket has no folders to make, and making the bucket is its owner's choice."""
-
-    @_retry
-    def put(self, key: str, data: Bytes) -> None:
-        with self._errors("write", key):
-            client = self._access.client
-            client.put_object(Bucket=self._bucket, Key=self._prefix + key, Body=bytes(data))
-
-    @_retry
-    def create(self, key: str, data: bytes) -> bool:
-        client, name = self._access.client, self._prefix + key
-        with self._errors("write", key):
-            try:
-                client.put_object(Bucket=self._bucket, Key=name, Body=data, IfNoneMatch="*")
-            except exceptions.ClientError as error:
-                if _code(error) != "PreconditionFailed":
-                    raise
-                # Our own put answers thus too, when it is retried after a lost reply.
-                with closing(client.get_object(Bucket=self._bucket, Key=name)["Body"]) as old:
-                    return old.read(len(data) + 1) + old.read(1) == data
+    def seekable(self) -> bool:
         return True
 
-    @_retry
-    def get(self, key: str, limit: int) -> bytes:
-        with self._errors("read", key):
-            reply = self._access.client.get_object(Bucket=self._bucket, Key=self._prefix + key)
-            with closing(reply["Body"]) as body:
-                if (size := reply["ContentLength"]) > limit:
-                    raise Damaged(f"{self.uri}/{key} has {size:,} bytes; the limit is {limit:,}")
-                return body.read()
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, len(self._view))[whence] + offset
+        return self._position
 
-    @_retry
-    def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
-        size = sum(map(len, into))
-        with self._errors("read", key):
-            reply = self._access.client.get_object(
-                Bucket=self._bucket,
-                Key=self._prefix + key,
-                Range=f"bytes={offset}-{offset + size - 1}",
-            )
-            with closing(reply["Body"]) as body:
-                if reply["ContentLength"] != size:
-                    raise Damaged(f"{self.uri}/{key} is cut short")
-                for buffer in into:
-                    while buffer:
-                        # At a premature end of the body, botocore raises.
-                        piece = body.read(min(len(buffer), _PIECE))
-                        buffer[: len(piece)] = piece
-                        buffer = buffer[len(piece) :]
+    def read(self, size: int = -1) -> bytes:
+        piece = self._view[self._position : None if size < 0 else self._position + size]
+        self._position += len(piece)
+        return cast(bytes, piece)
 
-    @_retry
-    def exists(self, key: str) -> bool:
-        try:
-            with self._errors("read", key):
-                self._access.client.head_object(Bucket=self._bucket, Key=self._prefix + key)
-        except Missing:
-            return False
-        return True
+
+class S3Store(RemoteStore):
+    def __init__(self, uri: str, timeout: float) -> None:
+        super().__init__(uri, timeout)
+        self._options = Options.from_environment()
+        self._access = Access(uri, self._options.addressing)
+        self._target: dict[str, Any] = {"Bucket": self._bucket, **self._options.for_request()}
 
     def entries(self, folder: str) -> Iterator[tuple[str, int]]:
         token = None
         while True:
-            entries, token = self._page(folder, token)
+            entries, token = self._request("list", folder, partial(self._page, f"{folder}/", token))
             yield from entries
             if token is None:
                 return
 
-    def delete(self, keys: Collection[str]) -> None:
-        # One by one: stores disagree on the checksum that a batch delete must carry.
-        if len(keys) == 1:
-            self._delete(*keys)
-            return
-        with ThreadPoolExecutor(self.readers) as pool:
-            list(pool.map(self._delete, keys))
-
-    @_retry
-    def _delete(self, key: str) -> None:
-        with self._errors("delete", key):
-            self._access.client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
-
-    @_retry
-    def _page(self, folder: str, token: str | None) -> tuple[Sequence[tuple[str, int]], str | None]:
+    def _page(self, prefix: str, token: str | None) -> Page:
         onward: dict[str, Any] = {"ContinuationToken": token} if token else {}
-        with self._errors("list", folder):
-            page = self._access.client.list_objects_v2(
-                Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/", Delimiter="/", **onward
-            )
-            more, token = page.get("IsTruncated"), page.get("NextContinuationToken")
-            # boto3 takes any reply with status 200, even a sign-in page, for an empty listing.
-            if more is None or (more and not token):
-                raise ValueError("the reply is not a whole S3 listing; check the endpoint")
-            items = page.get("Contents", ())
-            entries = [(item["Key"].removeprefix(self._prefix), item["Size"]) for item in items]
-            return entries, token if more else None
+        page = self._access.client.list_objects_v2(
+            **self._target, Prefix=self._prefix + prefix, Delimiter="/", **onward
+        )
+        more, token = page.get("IsTruncated"), page.get("NextContinuationToken")
+        # boto3 takes any reply with status 200, even a sign-in page, for an empty listing.
+        if more is None or (more and not token):
+            raise ValueError("the reply is not a whole S3 listing; check the endpoint")
+        items = page.get("Contents", ())
+        entries = [(item["Key"].removeprefix(self._prefix), item["Size"]) for item in items]
+        return entries, token if more else None
+
+    def _send(self, key: str, data: Bytes, exclusive: bool) -> bool:
+        extras = self._options.for_upload(data) | ({"IfNoneMatch": "*"} if exclusive else {})
+        try:
+            with memoryview(data) as view:
+                body: Any = _ViewFile(view)
+                self._access.client.put_object(
+                    **self._target, Key=self._prefix + key, Body=body, **extras
+                )
+        except exceptions.ClientError as error:
+            if exclusive and _code(error) == "PreconditionFailed":
+                return False
+            if exclusive and _code(error) == "NotImplemented":
+                raise ValueError(
+                    f"{_message(error)}; the store must have conditional writes (If-None-Match),"
+                    " which keep two writers apart"
+                ) from None
+            raise
+        return True
 
     @contextmanager
-    def _errors(self, verb: str, key: str) -> Iterator[None]:
+    def _receive(self, key: str, span: range | None) -> Iterator[Body]:
+        part: dict[str, Any] = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         try:
-            yield
-        except DeltaDeckError:
+            reply = self._access.client.get_object(**self._target, Key=self._prefix + key, **part)
+        except exceptions.ClientError as error:
+            if _code(error) == "AccessDenied" and self._is_unlisted(key):
+                raise Missing(self.uri, key) from None
             raise
-        except Exception as error:  # boto3 lets out what its parsers and credential sources raise.
-            # With no cause attached, since that may quote credentials.
-            raise self._explain(error, verb, key) from None
+        if "ETag" not in reply:
+            reply["Body"].close()
+            raise ValueError("the reply is not an S3 object; check the endpoint")
+        # botocore and urllib3 copy each read through a new buffer. Under them lies the standard
+        # library's response, which receives straight into ours.
+        with closing(reply["Body"]._raw_stream) as stream:  # type: ignore[attr-defined]
+            response = stream._fp
+            yield Body(reply["ContentLength"], response.readinto)
+            if response.isclosed() or not reply["ContentLength"]:
+                stream.drain_conn()
 
-    def _explain(self, error: Exception, verb: str, key: str) -> DeltaDeckError:
-        reason, passing = str(error), isinstance(error, _BROKEN_BODY)
-        refused = isinstance(error, exceptions.NoCredentialsError)
+    def _is_unlisted(self, key: str) -> bool:
+        """Under a policy that lets us list only a prefix, S3 denies a GET of a missing key."""
+        with suppress(exceptions.ClientError):
+            return all(listed != key for listed, _ in self._page(key, None)[0])
+        return False
+
+    def _remove(self, key: str) -> None:
+        self._access.client.delete_object(**self._target, Key=self._prefix + key)
+
+    def _describe(self, error: Exception) -> Failure:
         if isinstance(error, exceptions.ClientError):
-            code = _code(error)
-            # A bare 404 may be a gateway's. Only the reply to a HEAD cannot say more.
-            if (error.operation_name, code) in (("GetObject", "NoSuchKey"), ("HeadObject", "404")):
-                return Missing(self.uri, key)
-            if code == "InvalidRange":
-                return Damaged(f"{self.uri}/{key} is cut short")
-            message = _HINTS.get(code) or error.response.get("Error", {}).get("Message")
-            reason, passing = f"{message} ({code})", code == "ConditionalRequestConflict"
-            refused = error.response["ResponseMetadata"]["HTTPStatusCode"] in (400, 401, 403)
-        text = f"cannot {verb} {self.uri}/{key}: {self._access.redact(reason)}"
-        renewed = refused and self._access.renew()
-        return _Interrupted(text) if passing or renewed else StoreError(text)
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            renewed = status in (400, 401, 403) and self._access.renew()
+            message = _message(error)
+            return Failure(message + Options.advice(message), status, _code(error), renewed)
+        renewed = isinstance(error, exceptions.NoCredentialsError) and self._access.renew()
+        broken = isinstance(error, _BROKEN) and not isinstance(error, FileNotFoundError)
+        return Failure(str(error), passing=renewed or broken)
+
+    def _redact(self, message: str) -> str:
+        return self._access.redact(message)
 
 
 def _code(error: exceptions.ClientError) -> str:
-    return error.response.get("Error", {}).get("Code", "")
+    return error.response.get("Error", {}).get("Code") or ""
+
+
+def _message(error: exceptions.ClientError) -> str:
+    return error.response.get("Error", {}).get("Message") or "refused"

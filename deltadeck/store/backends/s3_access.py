@@ -1,10 +1,8 @@
 """The S3 client and its credentials: renewing them, and keeping them out of messages."""
 
-import os
-import re
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import botocore.session
 from botocore.awsrequest import AWSPreparedRequest
@@ -14,28 +12,30 @@ from botocore.loaders import create_loader
 
 from deltadeck import settings
 from deltadeck.errors import StoreError
+from deltadeck.store.backends.redaction import redact
+from deltadeck.store.backends.s3_options import setting
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-_CONFIG = Config(
-    connect_timeout=5,
-    read_timeout=20,
-    retries={"mode": "standard", "total_max_attempts": 4},
-    max_pool_connections=64,
-    # Our own checksums cover every byte, and some stores reject boto3's.
-    request_checksum_calculation="when_required",
-    response_checksum_validation="when_required",
-    s3={"payload_signing_enabled": False},
-)
 _RENEWAL_SECONDS = 2.0
 _SMALL_BYTES = 64 << 10
 _LOADER = create_loader()
 """Shared, since reading S3's description is most of what a new client costs."""
 
 
-def _setting(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
+def _config(addressing: str | None) -> Config:
+    s3: Any = {"addressing_style": addressing} if addressing else {}
+    return Config(
+        connect_timeout=5,
+        read_timeout=20,
+        retries={"mode": "standard", "total_max_attempts": 1},  # `RemoteStore` retries.
+        max_pool_connections=64,
+        # Our own checksums cover every byte, and some stores reject boto3's.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3=s3 | {"payload_signing_enabled": False},
+    )
 
 
 def _send_at_once(request: AWSPreparedRequest, **_: object) -> None:
@@ -49,15 +49,18 @@ def _send_at_once(request: AWSPreparedRequest, **_: object) -> None:
 
 
 class Access:
-    def __init__(self, uri: str) -> None:
+    """Holds a client that has the newest credentials, and knows all that it has used."""
+
+    def __init__(self, uri: str, addressing: str | None) -> None:
+        self._config = _config(addressing)
         names = settings.S3_ACCESS_KEY_ID, settings.S3_SECRET_ACCESS_KEY, settings.S3_SESSION_TOKEN
-        self._given = [_setting(name) for name in names]
+        self._given = [setting(name) for name in names]
         self._secrets = set(self._given)
         self._renewed = -_RENEWAL_SECONDS
         try:
             self._connect()
         except Exception as error:  # A credential source may raise anything, and quote anything.
-            raise StoreError(f"cannot open {uri}: {self._redacted(str(error))}") from None
+            raise StoreError(f"cannot open {uri}: {redact(str(error), self._secrets)}") from None
 
     def renew(self) -> bool:
         """After a refusal, read the credentials again. True if they are new.
@@ -74,10 +77,10 @@ class Access:
         return len(self._secrets) > known
 
     def redact(self, message: str) -> str:
-        """A message of the store's or of boto3's, made fit for a log or a status."""
+        """Make a message of the store's or of boto3's fit for a log or a status."""
         with suppress(Exception):  # If they cannot be had, they were not sent.
             self._note_secrets()
-        return self._redacted(message)
+        return redact(message, self._secrets.copy())
 
     def _connect(self) -> None:
         session = botocore.session.Session()
@@ -85,13 +88,13 @@ class Access:
         key, secret, token = self._given
         client = session.create_client(
             "s3",
-            endpoint_url=_setting(settings.S3_ENDPOINT),
-            region_name=_setting(settings.S3_REGION),
+            endpoint_url=setting(settings.S3_ENDPOINT),
+            region_name=setting(settings.S3_REGION),
             aws_access_key_id=key,
             aws_secret_access_key=secret,
             aws_session_token=token,
-            verify=_setting(settings.S3_CA_BUNDLE),
-            config=_CONFIG,
+            verify=setting(settings.S3_CA_BUNDLE),
+            config=self._config,
         )
         client.meta.events.register("before-send.s3.PutObject", _send_at_once)
         self.client = cast("S3Client", client)
@@ -100,11 +103,3 @@ class Access:
     def _note_secrets(self) -> None:
         if self._found:
             self._secrets.update(self._found.get_frozen_credentials())
-
-    def _redacted(self, message: str) -> str:
-        # Word by word: a secret that was pasted with a line break is quoted with that escaped.
-        words = {word for secret in self._secrets.copy() for word in (secret or "").split()}
-        for word in sorted(words, key=len, reverse=True):
-            message = message.replace(word, "***") if len(word) > 2 else message
-        message = re.sub(r"(?<!\S)\S*@", "***@", message)  # A password in an endpoint's URL.
-        return message if len(message) <= 500 else f"{message[:400]} ... {message[-95:]}"

@@ -1,0 +1,84 @@
+"""The system calls by which a folder store moves bytes without copying them."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from io import FileIO
+from pathlib import Path
+
+import psutil
+
+from deltadeck.store.backends.interface import Bytes
+
+_BLOCK = 4096
+_DIRECT_BYTES = 256 << 10
+"""A smaller object is as quick through the page cache, where its next reader then finds it."""
+_MOST_BUFFERS = 1024
+_LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+
+
+def write_durably(file: FileIO, data: Bytes) -> None:
+    """Fill a new file, and return once its bytes are on the disk."""
+    with memoryview(data) as view:
+        if len(view) >= _DIRECT_BYTES:
+            _write_directly(file, view, len(view) // _BLOCK * _BLOCK)
+        while (done := file.tell()) < len(view):
+            file.write(view[done:])
+        if view:  # An empty file is only a name, which the folder's sync makes durable.
+            os.fdatasync(file)
+
+
+def _write_directly(file: FileIO, view: memoryview, size: int) -> None:
+    """Write up to `size` bytes past the page cache, if the file system and the address allow."""
+    flags = fcntl.fcntl(file, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+        file.write(view[:size])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT, errno.ENOTSUP):
+            raise
+    fcntl.fcntl(file, fcntl.F_SETFL, flags)
+
+
+def fill(file: FileIO, buffers: Sequence[memoryview]) -> bool:
+    """Read into the buffers, in order. Return False if the file ends first."""
+    for start in range(0, len(buffers), _MOST_BUFFERS):
+        batch = buffers[start : start + _MOST_BUFFERS]
+        filled = os.readv(file.fileno(), batch)
+        for buffer in batch:  # A read may stop early, as it does at 2 GiB.
+            while filled < len(buffer):
+                if not (count := file.readinto(buffer[filled:])):
+                    return False
+                filled += count
+            filled -= len(buffer)
+    return True
+
+
+@contextmanager
+def open_folder(path: str | Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(descriptor: int) -> None:
+    """Make the names in an open folder durable."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # SMB's answer: its server has changed the names already.
+            raise
+
+
+def is_local(folder: Path) -> bool:
+    """True if a file in the folder stays readable through a mapping, whoever deletes it.
+
+    On a network, a lost server or another host's delete would end the reader with SIGBUS.
+    """
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kinds = (mounts[path] for path in (folder, *folder.parents) if path in mounts)
+    return next(kinds, None) in _LOCAL
