@@ -1,15 +1,20 @@
 """The stored form of all state but the tables' rows: trees of plain data, and their names."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Union
 
 import msgspec
 
 from deltadeck.errors import Damaged
+from deltadeck.store.backends.interface import Bytes
 
 RNG = "_rng"
 HIDDEN = "._"
 """Joins a member's name to that of a companion, which holds what its state dict leaves out."""
+
+PACKED = "#packed"
+"""Ends the name of a table that holds the bytes of a large Python value, and is no tensor."""
+SEQUENCE_KINDS = ("list", "tuple", "set", "frozenset")
 
 Path = tuple[Any, ...]
 
@@ -54,6 +59,11 @@ def is_users(name: str) -> bool:
     return name != RNG and HIDDEN not in name
 
 
+def is_packed(name: str) -> bool:
+    """Whether this table holds a large Python value."""
+    return "." + PACKED in name
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
@@ -78,6 +88,47 @@ def tables_in(node: Node, path: Path) -> Iterator[tuple[Table, Path]]:
     elif isinstance(node, TaggedValue):
         for number, part in enumerate(node.parts):
             yield from tables_in(part, (*path, number))
+
+
+def unpack(kind: Node, length: Node, rows: Bytes) -> Any:
+    """What a packed value's table holds: a node for the kind "tree", and else plain data."""
+    if type(length) is not int or not 0 <= length <= len(rows):
+        raise Damaged(f"a packed value of {length!r:.30} bytes is in a table of {len(rows):,}")
+    expected: Any = Node if kind == "tree" else list if kind in SEQUENCE_KINDS else dict
+    try:
+        value = msgspec.msgpack.decode(memoryview(rows)[:length], type=expected)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, TypeError) as error:
+        raise Damaged(f"a packed value cannot be decoded: {error}") from error
+    return value
+
+
+def expand(node: Node, read: Callable[[Table], Bytes]) -> Node:
+    """The same tree with ordinary nodes in place of packed values. `read` gives a table's bytes."""
+    if isinstance(node, Dict):
+        keys, values = ([expand(item, read) for item in side] for side in (node.keys, node.values))
+        return Dict(node.kind, keys, values, expand(node.metadata, read))
+    if not isinstance(node, TaggedValue):
+        return node
+    if node.kind != "packed":
+        return TaggedValue(node.kind, [expand(part, read) for part in node.parts])
+    match node.parts:
+        case [Table() as table, length, str(kind)]:
+            value = unpack(kind, length, read(table))
+            return value if kind == "tree" else _plain_node(value, kind)  # type: ignore[no-any-return]
+    raise Damaged("the checkpoint holds an impossible packed value")
+
+
+def _plain_node(value: Any, kind: str | None = None) -> Node:
+    if type(value) is dict:
+        keys, values = ([_plain_node(item) for item in side] for side in (value, value.values()))
+        return Dict(kind or "dict", keys, values)
+    if type(value) is list:
+        return TaggedValue(kind or "list", [_plain_node(item) for item in value])
+    if type(value) is bytes:
+        return Blob(value)
+    if value is not None and type(value) not in (bool, int, float, str):
+        raise Damaged(f"a packed value holds a {type(value).__name__}")
+    return value
 
 
 def encode(trees: dict[str, Node]) -> bytes:

@@ -1,33 +1,52 @@
-"""One look at the live state: its trees, and the pieces of its tensors. Nothing is copied."""
+"""One look at the live state: its trees, and the pieces of its tensors. No tensor is copied."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import torch
 
 from deltadeck.errors import StateError
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Node, Path, Table
-from deltadeck.train.state import tree
+from deltadeck.train.state import packing, tree
 from deltadeck.train.state.pieces import Piece, is_sharded, pieces_of
+
+_TABLE_BYTES = 256
+"""About the most that a tensor adds to a tree, with its key and its module's metadata."""
 
 
 class Snapshot:
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], pack: bool = False) -> None:
+        """With `pack`, the user's large Python values become tables, as they are stored."""
         self.tensors: dict[str, tuple[torch.Tensor, Path]] = {}
         self.pieces: dict[str, list[Piece]] = {}
-        self._at_address: dict[int, list[Piece]] = {}
         self.trees: dict[str, Node] = {}
+        self._at_address: dict[int, list[Piece]] = {}
+        self._encoded: dict[str, Any] = {}
         for name, value in values.items():
             try:
-                self.trees[name] = tree.flatten(value, (name,), self._add)
+                self._add_member(name, value, pack and nodes.is_users(name))
             except RecursionError:
                 raise StateError(f"{name} contains itself, or is nested too deeply") from None
 
     def all_pieces(self) -> list[Piece]:
         return [piece for pieces in self.pieces.values() for piece in pieces]
 
-    def _add(self, tensor: torch.Tensor, path: Path) -> Table:
+    def encode(self) -> bytes:
+        return nodes.encode(self.trees | self._encoded)
+
+    def _add_member(self, name: str, value: Any, pack: bool) -> None:
+        before = len(self.tensors)
+        node = self.trees[name] = tree.flatten(value, (name,), self._add_tensor, pack)
+        if pack:
+            data = msgspec.msgpack.encode(node)
+            if len(data) < packing.LARGE_BYTES + _TABLE_BYTES * (len(self.tensors) - before):
+                self._encoded[name] = msgspec.Raw(data)
+            else:
+                self.trees[name] = packing.pack_tree(node, (name,), self._add_tensor)
+
+    def _add_tensor(self, tensor: torch.Tensor, path: Path) -> Table:
         name = nodes.table_name(path, self.tensors)
         pieces = pieces_of(tensor, name)
         on_gpu = False
@@ -45,4 +64,6 @@ class Snapshot:
 
 
 def _view(piece: Piece) -> tuple[object, ...]:
-    return piece.tensor.stride(), piece.tensor.is_conj(), piece.tensor.is_neg(), *piece[1:4]
+    """What two pieces at one address must share to be the same tensor."""
+    tensor = piece.tensor
+    return tensor.stride(), tensor.is_conj(), tensor.is_neg(), piece.dtype, piece.shape, piece.box
