@@ -15,8 +15,8 @@ from deltadeck.store.format.geometry import Box
 
 _THREAD_BYTES = 1 << 20
 """Less work than this does not repay waking a thread."""
-_ROWS, _WIDTH, _DIGEST, _CHANGED = (
-    offset // 8 for offset in (kernels.ROWS, kernels.WIDTH, kernels.DIGEST, kernels.CHANGED)
+_ROWS, _WIDTH, _BLOCK_ROWS, _DIGEST = (
+    offset // 8 for offset in (kernels.ROWS, kernels.WIDTH, kernels.BLOCK_ROWS, kernels.DIGEST)
 )
 _SHARD, _GATHER = (
     struct.Struct(f"{size // 8}q") for size in (kernels.SHARD_BYTES, kernels.GATHER_BYTES)
@@ -35,44 +35,74 @@ class Span(msgspec.Struct, gc=False):
         return cls(_address(matrix), matrix.strides[0], matrix)
 
 
+class _CpuFingerprints(RowFingerprints):
+    def mark_all(self, dirty: bool) -> None:
+        _mark_from(self, 0, dirty)
+
+
 class CpuEngine:
     """Runs the kernels on so many threads: by default one a core, up to what memory can feed."""
 
     def __init__(self, threads: int | None = None) -> None:
         self._threads = threads or min(len(os.sched_getaffinity(0)), 8)
 
-    def track(self, box: Box) -> RowFingerprints:
-        rows = box.rows if box.width else 0
-        fingerprints, dirty = np.zeros(rows, np.uint64), np.zeros(rows, np.bool_)
-        counts = np.zeros(box.blocks, np.int64)
-        fixed = *box, box.block_rows, _address(fingerprints), _address(dirty), _address(counts)
-        return RowFingerprints(box, fingerprints, dirty, counts, fixed=fixed)
+    def track(self, box: Box, group: int = 1, matrix: object = None) -> RowFingerprints:
+        rows, block_rows, blocks = box.rows if box.width else 0, box.block_rows, box.blocks
+        units, block_units = -(-rows // group), block_rows // group
+        words = units // block_units * _words(block_units) + _words(units % block_units)
+        fingerprints, dirty = np.zeros(units, np.uint64), np.zeros(words, np.uint64)
+        counts = np.zeros(blocks, np.int64)
+        fixed: tuple[int, ...] = box.row, rows, box.column, box.width, block_rows, group
+        fixed += _address(fingerprints), _address(dirty), _address(counts)
+        return _CpuFingerprints(box, fingerprints, dirty, counts, group=group, fixed=fixed)
+
+    def resize(self, tracker: RowFingerprints, box: Box, matrix: object = None) -> RowFingerprints:
+        new = self.track(box, tracker.group)
+        kept = min(min(box.rows, tracker.box.rows) // tracker.group, len(new.fingerprints))
+        new.fingerprints[:kept] = tracker.fingerprints[:kept]
+        for ours, theirs in (new.dirty, tracker.dirty), (new.counts, tracker.counts):
+            ours[: len(theirs)] = theirs[: len(ours)]
+        _mark_from(new, kept, True)
+        new.digest = int(
+            new.fingerprints.sum()
+            if new.group > 1
+            else kernels.digest_of(new.fingerprints, box.row)
+        )
+        return new
+
+    def mark_all(self, tracker: RowFingerprints, dirty: bool) -> None:
+        _mark_from(tracker, 0, dirty)
 
     def scan(self, shards: Sequence[Rows]) -> None:
         if not shards:
             return
         table = _describe(shards)
-        blocks = np.array([len(shard.tracker.counts) for shard in shards], np.int64)
+        blocks = -(-table[:, _ROWS] // table[:, _BLOCK_ROWS])
         numbers = np.arange(len(shards)).repeat(blocks)
         jobs = np.stack([numbers, np.arange(len(numbers)) - (blocks.cumsum() - blocks)[numbers]], 1)
         self._run(kernels.scan, int(table[:, _ROWS] @ table[:, _WIDTH]), table, jobs)
-        _add_digests(shards, table)
-        for shard, changed in zip(shards, table[:, _CHANGED].tolist(), strict=True):
-            shard.tracker.changed = changed
+        for shard, change, changed, strays in zip(
+            shards, *table[:, _DIGEST:].T.tolist(), strict=True
+        ):
+            tracker = shard.tracker
+            tracker.digest = (tracker.digest + change) & MASK
+            tracker.changed, tracker.strays = changed, strays
 
-    def gather(self, copies: Sequence[Copy], arena: NDArray[np.uint8], rehash: bool) -> None:
-        shards = list({copy.rows.tracker: copy.rows for copy in copies}.values())
-        numbers = {shard.tracker: number for number, shard in enumerate(shards)}
-        base, size, jobs = _address(arena), 0, []
+    def gather(self, copies: Sequence[Copy], arena: NDArray[np.uint8]) -> None:
+        shards: list[Rows] = []
+        base, size, jobs, tracker, pack = _address(arena), 0, [], None, _GATHER.pack
         for copy in copies:
-            tracker, (start, stop, count, sparse) = copy.rows.tracker, copy.cut
+            if copy.rows.tracker is not tracker:
+                tracker = copy.rows.tracker
+                shards.append(copy.rows)
+            start, stop, count, sparse = copy.cut
             ids = base + copy.ids_out if sparse else 0
-            jobs.append(_GATHER.pack(numbers[tracker], start, stop, base + copy.rows_out, ids))
+            jobs.append(pack(len(shards) - 1, start, stop, base + copy.rows_out, ids))
             size += count * tracker.box.width
         table = _describe(shards)
-        self._run(kernels.gather, size, table, _as_table(jobs), rehash)
-        if rehash:
-            _add_digests(shards, table)
+        self._run(kernels.gather, size, table, _as_table(jobs))
+        for shard, change in zip(shards, table[:, _DIGEST].tolist(), strict=True):
+            shard.tracker.digest = (shard.tracker.digest + change) & MASK
 
     def digest(self, matrix: NDArray[np.uint8], box: Box) -> int:
         """The digest of some rows, for callers that track nothing."""
@@ -81,14 +111,9 @@ class CpuEngine:
         return tracker.digest
 
     def _run(
-        self,
-        kernel: object,
-        size: int,
-        table: NDArray[np.int64],
-        jobs: NDArray[np.int64],
-        rehash: bool = False,
+        self, kernel: object, size: int, table: NDArray[np.int64], jobs: NDArray[np.int64]
     ) -> None:
-        call = np.array([0, len(jobs), _address(table), _address(jobs), rehash], np.int64)
+        call = np.array([0, len(jobs), _address(table), _address(jobs)], np.int64)
         # All or one: OpenMP ends and starts threads whenever a team's size changes.
         parallel.run(kernel, _address(call), self._threads if size > _THREAD_BYTES else 1)
 
@@ -97,19 +122,25 @@ def _address(array: NDArray[np.generic]) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def _words(flags: int) -> int:
+    return -(-flags // 64)
+
+
+def _mark_from(tracker: RowFingerprints, first_unit: int, dirty: bool) -> None:
+    record = np.array(tracker.fixed, np.int64)
+    kernels.mark_from(_address(record), first_unit, dirty)
+
+
 def _describe(shards: Sequence[Rows]) -> NDArray[np.int64]:
-    records = []
+    records, pack = [], _SHARD.pack
     for shard in shards:
         span, only = shard.matrix, 0 if shard.only is None else _address(shard.only)
-        records.append(_SHARD.pack(span.address, span.stride, *shard.tracker.fixed, only, 0, 0))
+        first, stride = shard.sample or (0, 0)
+        given = span.address, span.stride, only, first, stride, shard.deferred, 0, 0, 0
+        records.append(pack(*shard.tracker.fixed, *given))
     return _as_table(records)
 
 
 def _as_table(records: list[bytes]) -> NDArray[np.int64]:
     """Several times faster than `np.array` of tuples, which tells with a thousand tensors."""
     return np.frombuffer(bytearray().join(records), np.int64).reshape(len(records), -1)
-
-
-def _add_digests(shards: Sequence[Rows], table: NDArray[np.int64]) -> None:
-    for shard, change in zip(shards, table[:, _DIGEST].tolist(), strict=True):
-        shard.tracker.digest = (shard.tracker.digest + change) & MASK

@@ -100,6 +100,37 @@ def trailing_zeros(_: Any, word: Any) -> Any:
 
 
 @intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), emit
+
+
+@intrinsic
+def nonzero_bytes(_: Any, address: Any) -> Any:
+    """A word with a bit set for each of the next 64 bytes that is not zero."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(_BYTE, 64)
+        flags = builder.load(_pointer(builder, args[0], kind), align=1)
+        return builder.bitcast(builder.icmp_unsigned("!=", flags, kind(None)), _WORD)
+
+    return types.uint64(types.int64), emit
+
+
+@intrinsic
+def stream64(_: Any, address: Any, word: Any) -> Any:
+    """Store an aligned word past the cache. Follow with `fence`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        store = builder.store(args[1], _pointer(builder, args[0], _WORD), align=8)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(types.int64, types.uint64), emit
+
+
+@intrinsic
 def stream(_: Any, target: Any, source: Any) -> Any:
     """Copy 64 bytes to an aligned target, past the cache. Follow with `fence`."""
 

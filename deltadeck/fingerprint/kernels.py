@@ -1,55 +1,54 @@
 """The Numba kernels. Threads run them side by side, each taking the next piece of work.
 
-Work is described in arrays of 64-bit words, whose fields are named below, by their byte offsets.
+Work is described in arrays of 64-bit words, whose fields are named below, by their byte offsets. A
+*unit* is what has one fingerprint and one flag: a row, or a group of a flat tensor's rows. Each
+block's flags start a new word, so no two threads ever write to the same one.
 """
 
-from typing import Any
-
-import numpy as np
 from numba import int64, uint64
 
-from deltadeck.fingerprint import hash as h
+from deltadeck.fingerprint import flags
 from deltadeck.fingerprint.intrinsics import (
     copy,
     fence,
     fetch_add,
-    fold_multiply,
     load8,
     load32,
     load64,
     prefetch,
     scratch,
-    store8,
     store32,
     store64,
-    stream,
-    trailing_zeros,
 )
-from deltadeck.fingerprint.jit import inline, parallel_kernel
-from deltadeck.fingerprint.simd import GROUP_BYTES, sum_of_groups
-
-Word = Any
-"""A 64-bit machine integer, which wraps."""
-
-# A call: the next job, how many there are, the arrays of shards and of jobs, and a flag.
-CURSOR, COUNT, SHARDS, JOBS, REHASH = range(0, 40, 8)
-# A shard: its addresses and geometry, then what the kernels add up for it.
-DATA, STRIDE, ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, FINGERPRINTS, DIRTY, COUNTS, ONLY = range(
-    0, 88, 8
+from deltadeck.fingerprint.jit import inline, kernel, parallel_kernel
+from deltadeck.fingerprint.rows import (
+    AHEAD,
+    Word,
+    copy_and_fingerprint,
+    fingerprint,
+    replace_fingerprint,
+    row_key,
+    share_of_digest,
 )
-DIGEST, CHANGED, SHARD_BYTES = 88, 96, 104
+
+# A call: the next job, how many there are, and the arrays of shards and of jobs.
+CURSOR, COUNT, SHARDS, JOBS = range(0, 32, 8)
+# A shard: what is fixed for its tracker, what is given for this call, and what the kernels add up.
+ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, GROUP, FINGERPRINTS, DIRTY, COUNTS = range(0, 72, 8)
+DATA, STRIDE, ONLY, SAMPLE_FIRST, SAMPLE_STRIDE, DEFERRED = range(72, 120, 8)
+DIGEST, CHANGED, STRAYS, SHARD_BYTES = range(120, 152, 8)
 # A scan's job: a shard's number and a block's. A gather's: a shard's number, some of its rows, and
 # where they and their ids go (0 for a whole block).
 SHARD, BLOCK, SCAN_BYTES = 0, 8, 16
 START, STOP, ROWS_OUT, IDS_OUT, GATHER_BYTES = range(8, 48, 8)
 
-_A_SEED, _A_STEP, _B_SEED, _B_STEP = map(np.uint64, (h.A_SEED, h.A_STEP, h.B_SEED, h.B_STEP))
-_MIX_STEP, _MIX_FIRST, _MIX_SECOND = map(np.uint64, (h.MIX_STEP, h.MIX_FIRST, h.MIX_SECOND))
-_AHEAD = 4096
-"""How many bytes ahead of their use rows are prefetched."""
 _WINDOW = 1 << 13
-"""Marked rows are listed this many rows at a time."""
+"""The rows that a scan selects are listed this many at a time."""
 _WINDOW_BYTES = 4 * _WINDOW
+_LEAD_ROWS = 24
+"""At most this many scattered rows are prefetched ahead of their use."""
+_PROBES = 32
+"""If this many rows spread over a block have all changed, the block is taken whole."""
 
 
 @inline
@@ -65,171 +64,258 @@ def _next_job(call: int, size: int) -> Word:
 
 
 @inline
-def _partial_word(address: int, size: int) -> Word:
-    if size >= 8:
-        return load64(address)
-    word, done = (load32(address), 4) if size >= 4 else (uint64(0), 0)
-    for byte in range(done, size):
-        word |= load8(address + byte) << uint64(8 * byte)
-    return word
+def _shard_of(call: int, job: int) -> Word:
+    return _field(call, SHARDS) + _field(job, SHARD) * SHARD_BYTES
 
 
 @inline
-def _pair(a: Word, b: Word, x: Word) -> Word:
-    return fold_multiply(a ^ (_A_SEED + x * _A_STEP), b ^ (_B_SEED + x * _B_STEP))
+def _rows_in(shard: int, block: int) -> Word:
+    return min(_field(shard, BLOCK_ROWS), _field(shard, ROWS) - block * _field(shard, BLOCK_ROWS))
 
 
 @inline
-def _fingerprint(address: int, column: int, width: int, ahead: int) -> Word:
-    total, done = uint64(0), width - width % GROUP_BYTES
-    if done:
-        total = sum_of_groups(address, column, done // GROUP_BYTES, ahead)
-    for line in range(done, width, 64):
-        prefetch(ahead + line)
-    while done + 16 <= width:
-        total += _pair(load64(address + done), load64(address + done + 8), uint64(column + done))
-        done += 16
-    if done < width:
-        a = _partial_word(address + done, width - done)
-        b = _partial_word(address + done + 8, width - done - 8)
-        total += _pair(a, b, uint64(column + done))
-    return total
+def _units_in(shard: int, block: int) -> Word:
+    return -(-_rows_in(shard, block) // _field(shard, GROUP))
 
 
 @inline
-def _replace(slot: int, fingerprint: Word, row: int) -> Word:
-    """Store a row's fingerprint, and return what that adds to the digest."""
-    z = uint64(row + 1) * _MIX_STEP
-    z = (z ^ (z >> uint64(30))) * _MIX_FIRST
-    z = (z ^ (z >> uint64(27))) * _MIX_SECOND
-    change = fingerprint - load64(slot)
-    store64(slot, fingerprint)
-    return change * ((z ^ (z >> uint64(31))) | uint64(1))
+def _flags_of(shard: int, block: int) -> Word:
+    units = _field(shard, BLOCK_ROWS) // _field(shard, GROUP)
+    return _field(shard, DIRTY) + block * flags.size_of(units)
 
 
 @inline
-def _list_flagged(flags: int, size: int, ids: int) -> int:
-    """Write the positions of the flags that are set to `ids`, and return how many there are."""
-    count = 0
-    for base in range(0, size, 8):
-        word = _partial_word(flags + base, size - base)
-        while word:
-            store32(ids + 4 * count, uint64(base + (trailing_zeros(word) >> 3)))
-            word &= word - uint64(1)
-            count += 1
-    return count
+def _mark_block(shard: int, block: int, first_unit: int, dirty: bool) -> None:
+    """Set or clear a block's flags from one unit on, and count its dirty rows anew."""
+    bits, units, group = _flags_of(shard, block), _units_in(shard, block), _field(shard, GROUP)
+    count = flags.set_from(bits, first_unit, units, dirty) * group
+    if flags.is_set(bits, units - 1):  # The last group may be short.
+        count -= units * group - _rows_in(shard, block)
+    store64(_field(shard, COUNTS) + 8 * block, uint64(count))
 
 
 @inline
-def _stream_copy(target: int, source: int, size: int) -> None:
-    """Copy past the cache, which spares reading the target first."""
-    head = min(-target % 64, size)
-    tail = head + (size - head) // 64 * 64
-    copy(target, source, head)
-    for at in range(head, tail, 64):
-        prefetch(source + at + _AHEAD)
-        stream(target + at, source + at)
-    copy(target + tail, source + tail, size - tail)
-    fence()
-
-
-@inline
-def _scan_rows(shard: int, block: int, start: int, count: int, marked: int, width: int) -> None:
-    """Scan `count` rows from `start` on: all in turn, or those that `marked` lists."""
-    data, stride, first_row = _field(shard, DATA), _field(shard, STRIDE), _field(shard, ROW)
-    column, fingerprints, dirty = (
-        _field(shard, COLUMN),
-        _field(shard, FINGERPRINTS),
-        _field(shard, DIRTY),
-    )
-    lead = min(_AHEAD // width + 1, 16)
-    digest, changed, fresh = uint64(0), 0, 0
-    for i in range(count):
-        row = start + i
-        ahead = data + row * stride + _AHEAD
-        if marked:
-            row = start + int64(load32(marked + 4 * i))
-            later = start + int64(load32(marked + 4 * min(i + lead, count - 1)))
-            ahead = data + later * stride
-            prefetch(fingerprints + 8 * later)
-        fingerprint = _fingerprint(data + row * stride, column, width, ahead)
-        if fingerprint != load64(fingerprints + 8 * row):
-            digest += _replace(fingerprints + 8 * row, fingerprint, first_row + row)
-            changed += 1
-            fresh += 1 - int64(load8(dirty + row))
-            store8(dirty + row, uint64(1))
+def _report(shard: int, block: int, digest: Word, changed: int, newly_dirty: int) -> None:
     if changed:
-        fetch_add(_field(shard, COUNTS) + 8 * block, uint64(fresh))
+        fetch_add(_field(shard, COUNTS) + 8 * block, uint64(newly_dirty))
         fetch_add(shard + DIGEST, digest)
         fetch_add(shard + CHANGED, uint64(changed))
 
 
+@inline
+def _scan_rows(shard: int, block: int, count: int, ids: int, width: int) -> None:
+    """Scan `count` rows of a block: all in turn, or those that `ids` lists."""
+    start, stride = block * _field(shard, BLOCK_ROWS), _field(shard, STRIDE)
+    data, first_row = _field(shard, DATA) + start * stride, _field(shard, ROW) + start
+    column, slots = _field(shard, COLUMN), _field(shard, FINGERPRINTS) + 8 * start
+    bits, only = _flags_of(shard, block), _field(shard, ONLY)
+    lead = min(AHEAD // width + 1, _LEAD_ROWS)
+    digest, changed, newly_dirty, strays = uint64(0), 0, 0, 0
+    for i in range(count):
+        row, ahead = i, data + i * stride + AHEAD
+        if ids:
+            row = int64(load32(ids + 4 * i))
+            later = int64(load32(ids + 4 * min(i + lead, count - 1)))
+            ahead = data + later * stride
+            prefetch(slots + 8 * later)
+        new = fingerprint(data + row * stride, column, width, ahead)
+        if new != load64(slots + 8 * row):
+            digest += replace_fingerprint(slots + 8 * row, new, first_row + row)
+            was_clean = flags.set_one(bits, row)
+            changed, newly_dirty = changed + 1, newly_dirty + was_clean
+            if only and not load8(only + start + row):
+                strays += was_clean
+    _report(shard, block, digest, changed, newly_dirty)
+    if strays:
+        fetch_add(shard + STRAYS, uint64(strays))
+
+
+@inline
+def _scan_groups(shard: int, block: int) -> None:
+    start, rows = block * _field(shard, BLOCK_ROWS), _rows_in(shard, block)
+    group, width, bits = _field(shard, GROUP), _field(shard, WIDTH), _flags_of(shard, block)
+    data, first_row = _field(shard, DATA) + start * width, _field(shard, ROW) + start
+    slots = _field(shard, FINGERPRINTS) + 8 * (start // group)
+    digest, changed, newly_dirty = uint64(0), 0, 0
+    for unit in range(_units_in(shard, block)):
+        row = unit * group
+        count = min(group, rows - row)
+        new = share_of_digest(data + row * width, first_row + row, count, width)
+        if new != load64(slots + 8 * unit):
+            digest += new - load64(slots + 8 * unit)
+            store64(slots + 8 * unit, new)
+            changed, newly_dirty = changed + count, newly_dirty + count * flags.set_one(bits, unit)
+    _report(shard, block, digest, changed, newly_dirty)
+
+
+@inline
+def _scan_marked(shard: int, block: int, ids: int) -> None:
+    """Scan the rows that are marked or sampled. If deferred, the marked ones are only flagged."""
+    start, rows = block * _field(shard, BLOCK_ROWS), _rows_in(shard, block)
+    marks, stride = _field(shard, ONLY) + start, _field(shard, SAMPLE_STRIDE)
+    deferred = _field(shard, DEFERRED)
+    if deferred:
+        added = flags.add_marks(_flags_of(shard, block), marks, rows)
+        _report(shard, block, uint64(0), added, added)
+    sampled = (_field(shard, SAMPLE_FIRST) - start) % stride if stride else rows
+    # Twice as many rows as a window's may be listed: the marked ones, and the sampled ones.
+    window = _WINDOW // 2 * (max(stride, 1) if deferred else 1)
+    for first in range(0, rows, window):
+        end, stop = ids, min(first + window, rows)
+        if not deferred:
+            for base in range(first, stop, 64):
+                end = flags.list_word(flags.word_of_marks(marks + base, stop - base), base, end)
+        while sampled < stop:
+            store32(end, uint64(sampled))
+            end, sampled = end + 4, sampled + stride
+        _scan_rows(shard, block, (end - ids) >> 2, ids, _field(shard, WIDTH))
+
+
+@inline
+def _mostly_changed(shard: int, block: int) -> bool:
+    """Whether every probe of a block finds a change. Usually the first probe says no."""
+    group, width, stride = _field(shard, GROUP), _field(shard, WIDTH), _field(shard, STRIDE)
+    start, units = block * _field(shard, BLOCK_ROWS), _rows_in(shard, block) // group
+    if units < 4 * _PROBES:
+        return False
+    for probe in range(1, _PROBES + 1):
+        # Multiples of the golden ratio spread evenly, and fall in step with no pattern of rows.
+        row = start + ((probe * 0x9E3779B9 & 0xFFFFFFFF) * units >> 32) * group
+        address = _field(shard, DATA) + row * stride
+        if group > 1:
+            new = share_of_digest(address, _field(shard, ROW) + row, group, width)
+        else:
+            new = fingerprint(address, _field(shard, COLUMN), width, address)
+        if new == load64(_field(shard, FINGERPRINTS) + 8 * (row // group)):
+            return False
+    return True
+
+
 @parallel_kernel
 def scan(call: int) -> None:
-    """Refresh the fingerprints of each block, mark the rows that differ, and count them."""
-    marked = scratch(_WINDOW_BYTES)
+    """Refresh the fingerprints of each block, flag the rows that differ, and count them."""
+    ids = scratch(_WINDOW_BYTES)
     while True:
         job = _next_job(call, SCAN_BYTES)
         if not job:
             return
-        shard, block = _field(call, SHARDS) + _field(job, SHARD) * SHARD_BYTES, _field(job, BLOCK)
-        width, only = _field(shard, WIDTH), _field(shard, ONLY)
-        start = block * _field(shard, BLOCK_ROWS)
-        rows = min(_field(shard, BLOCK_ROWS), _field(shard, ROWS) - start)
-        if only:
-            for at in range(start, start + rows, _WINDOW):
-                count = _list_flagged(only + at, min(_WINDOW, start + rows - at), marked)
-                _scan_rows(shard, block, at, count, marked, width)
+        shard, block = _shard_of(call, job), _field(job, BLOCK)
+        width, rows, only = _field(shard, WIDTH), _rows_in(shard, block), _field(shard, ONLY)
+        if only and _field(shard, SAMPLE_STRIDE) != 1:
+            _scan_marked(shard, block, ids)
+        elif _field(shard, DEFERRED) and not only and _mostly_changed(shard, block):
+            _mark_block(shard, block, 0, True)
+            fetch_add(shard + CHANGED, uint64(rows))
+        elif _field(shard, GROUP) > 1:
+            _scan_groups(shard, block)
         # In a narrow row the loops cost more than the bytes, and a constant width removes them.
         elif width == 4:
-            _scan_rows(shard, block, start, rows, 0, 4)
+            _scan_rows(shard, block, rows, 0, 4)
         elif width == 8:
-            _scan_rows(shard, block, start, rows, 0, 8)
+            _scan_rows(shard, block, rows, 0, 8)
         elif width == 16:
-            _scan_rows(shard, block, start, rows, 0, 16)
+            _scan_rows(shard, block, rows, 0, 16)
         elif width == 32:
-            _scan_rows(shard, block, start, rows, 0, 32)
+            _scan_rows(shard, block, rows, 0, 32)
         elif width == 64:
-            _scan_rows(shard, block, start, rows, 0, 64)
+            _scan_rows(shard, block, rows, 0, 64)
         elif width == 128:
-            _scan_rows(shard, block, start, rows, 0, 128)
+            _scan_rows(shard, block, rows, 0, 128)
         else:
-            _scan_rows(shard, block, start, rows, 0, width)
+            _scan_rows(shard, block, rows, 0, width)
+
+
+@inline
+def _take_flags(shard: int, start: int, stop: int, ids: int) -> int:
+    """Clear the flags of a chunk's blocks. Lists the dirty rows at `ids`, and returns how many."""
+    block_rows, group, end = _field(shard, BLOCK_ROWS), _field(shard, GROUP), ids
+    for block in range(start // block_rows, -(-stop // block_rows)):
+        bits, offset = _flags_of(shard, block), block * block_rows - start
+        for base in range(0, _units_in(shard, block), 64):
+            word = load64(bits + (base >> 3))
+            store64(bits + (base >> 3), uint64(0))
+            if ids and group == 1:
+                end = flags.list_word(word, offset + base, end)
+            elif ids and word:
+                first = offset + base * group
+                for row in range(first, min(first + 64 * group, stop - start)):
+                    if word >> uint64((row - first) // group) & uint64(1):
+                        store32(end, uint64(row))
+                        end += 4
+    return (end - ids) >> 2 if ids else stop - start
+
+
+@inline
+def _gather_rows(shard: int, job: int, count: int, width: int, streaming: bool) -> Word:
+    """Copy and hash a chunk's rows. Returns what that adds to the digest."""
+    start, out, ids = _field(job, START), _field(job, ROWS_OUT), _field(job, IDS_OUT)
+    stride, column = _field(shard, STRIDE), _field(shard, COLUMN)
+    data, first_row = _field(shard, DATA) + start * stride, _field(shard, ROW) + start
+    slots = _field(shard, FINGERPRINTS) + 8 * start
+    digest, lead = uint64(0), min(AHEAD // width + 1, _LEAD_ROWS)
+    for i in range(count):
+        row, ahead = i, data + i * stride + AHEAD
+        if ids:
+            row = int64(load32(ids + 4 * i))
+            later = int64(load32(ids + 4 * min(i + lead, count - 1)))
+            ahead = data + later * stride
+            prefetch(slots + 8 * later)
+        source = data + row * stride
+        new = copy_and_fingerprint(out + i * width, source, column, width, ahead, streaming)
+        digest += replace_fingerprint(slots + 8 * row, new, first_row + row)
+    return digest
+
+
+@inline
+def _gather_groups(shard: int, job: int, count: int) -> Word:
+    """Copy a chunk of a flat tensor, and hash the copy. Returns what that adds to the digest."""
+    start, out, ids = _field(job, START), _field(job, ROWS_OUT), _field(job, IDS_OUT)
+    group, width, digest = _field(shard, GROUP), _field(shard, WIDTH), uint64(0)
+    for i in range(0, count, group):
+        row, rows = start + (int64(load32(ids + 4 * i)) if ids else i), min(group, count - i)
+        copy(out + i * width, _field(shard, DATA) + row * width, rows * width)
+        new = share_of_digest(out + i * width, _field(shard, ROW) + row, rows, width)
+        slot = _field(shard, FINGERPRINTS) + 8 * (row // group)
+        digest += new - load64(slot)
+        store64(slot, new)
+    return digest
 
 
 @parallel_kernel
 def gather(call: int) -> None:
-    """Copy dirty rows out and clear their marks. With REHASH, refresh their fingerprints too."""
+    """Copy dirty rows out, clear their flags, and give them the fingerprints of the copies."""
     while True:
         job = _next_job(call, GATHER_BYTES)
         if not job:
+            fence()
             return
-        shard = _field(call, SHARDS) + _field(job, SHARD) * SHARD_BYTES
-        start, out, ids = _field(job, START), _field(job, ROWS_OUT), _field(job, IDS_OUT)
-        stride, width = _field(shard, STRIDE), _field(shard, WIDTH)
-        data, dirty = _field(shard, DATA) + start * stride, _field(shard, DIRTY) + start
-        span = count = _field(job, STOP) - start
-        if ids:
-            count, lead = _list_flagged(dirty, span, ids), min(_AHEAD // width + 1, 16)
-            for i in range(count):
-                row = int64(load32(ids + 4 * i))
-                ahead = data + int64(load32(ids + 4 * min(i + lead, count - 1))) * stride
-                for line in range(0, min(width, _AHEAD), 64):
-                    prefetch(ahead + line)
-                copy(out + i * width, data + row * stride, width)
-        elif stride == width:
-            _stream_copy(out, data, count * width)
+        shard = _shard_of(call, job)
+        count = _take_flags(shard, _field(job, START), _field(job, STOP), _field(job, IDS_OUT))
+        width = _field(shard, WIDTH)
+        if _field(shard, GROUP) > 1:
+            digest = _gather_groups(shard, job, count)
+        elif width == 4:
+            digest = _gather_rows(shard, job, count, 4, False)
+        elif (width | _field(job, ROWS_OUT)) & 7:
+            digest = _gather_rows(shard, job, count, width, False)
         else:
-            for i in range(count):
-                copy(out + i * width, data + i * stride, width)
-        for i in range(span):
-            store8(dirty + i, uint64(0))
-        if _field(call, REHASH):
-            digest, column = uint64(0), _field(shard, COLUMN)
-            fingerprints, first_row = _field(shard, FINGERPRINTS), _field(shard, ROW)
-            for i in range(count):
-                row = start + (int64(load32(ids + 4 * i)) if ids else i)
-                address = out + i * width
-                fingerprint = _fingerprint(address, column, width, address + _AHEAD)
-                digest += _replace(fingerprints + 8 * row, fingerprint, first_row + row)
-            fetch_add(shard + DIGEST, digest)
+            digest = _gather_rows(shard, job, count, width, True)
+        fetch_add(shard + DIGEST, digest)
+
+
+@kernel("void(int64, int64, boolean)")
+def mark_from(shard: int, first_unit: int, dirty: bool) -> None:
+    """Set or clear the flags from one unit to the shard's end, and recount those blocks."""
+    block_units = _field(shard, BLOCK_ROWS) // _field(shard, GROUP)
+    blocks = -(-_field(shard, ROWS) // _field(shard, BLOCK_ROWS))
+    for block in range(first_unit // block_units, blocks):
+        _mark_block(shard, block, first_unit - block * block_units, dirty)
+
+
+@kernel("uint64(uint64[::1], int64)")
+def digest_of(fingerprints: Word, first_row: int) -> Word:
+    """The digest of the adjacent rows that have these fingerprints."""
+    digest = uint64(0)
+    for i in range(len(fingerprints)):
+        digest += fingerprints[i] * row_key(first_row + i)
+    return digest

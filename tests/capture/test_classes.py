@@ -43,7 +43,7 @@ class Best(NamedTuple):
     phase: Phase = Phase.TRAIN
 
 
-Pair = namedtuple("Pair", "left right")  # noqa: PYI024
+Pair = namedtuple("Pair", "left right")
 
 
 @dataclass(frozen=True, slots=True)

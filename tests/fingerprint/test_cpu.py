@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from deltadeck.fingerprint.cpu import CpuEngine, Span
 from deltadeck.fingerprint.tracker import Copy, Rows
-from deltadeck.store.format.geometry import Box, Cut
+from deltadeck.store.format.geometry import BLOCK_BYTES, Box, Cut
 from tests.fingerprint import reference
 
 ENGINE = CpuEngine(threads=2)
@@ -60,34 +60,102 @@ def test_near_misses_never_collide(fill):
         assert not (prints_of(variant) == original).any()
 
 
-def test_scan_and_gather_take_exactly_the_changed_rows_across_blocks():
-    rng = np.random.default_rng(2)
-    matrix = rng.integers(0, 256, (300_001, 40), np.uint8)
-    tracker = ENGINE.track(Box(7, len(matrix), 0, 40))
-    rows = Rows(tracker, Span.of(matrix))
-    ENGINE.scan([rows])
-    tracker.mark_all(False)
-    changed = np.unique([0, len(matrix) - 1, *rng.integers(len(matrix), size=5000)])
-    matrix[changed, 39] ^= 1
-    ENGINE.scan([rows])
-    assert tracker.changed == tracker.counts.sum() == len(changed)
-
-    matrix[changed[0]] = 9  # After the scan, as in a pre-copy.
-    (cut,) = tracker.cuts()
-    arena = np.zeros(44 * cut.count, np.uint8)
-    ENGINE.gather([Copy(rows, cut, 0, 40 * cut.count)], arena, rehash=True)
-    assert np.array_equal(arena[40 * cut.count :].view("<u4"), changed)
-    assert np.array_equal(arena[: 40 * cut.count].reshape(-1, 40), matrix[changed])
+def take(rows, stored):
+    """Gather every dirty row, and lay it on `stored` as a reader would. Returns their numbers."""
+    tracker, taken = rows.tracker, []
+    width = tracker.box.width
+    for cut in list(tracker.cuts()):
+        size = cut.count * width
+        arena = np.full(size + 4 * cut.count + 8, 0xEE, np.uint8)
+        ENGINE.gather([Copy(rows, cut, 0, size)], arena)
+        tracker.clear(cut)
+        ids = arena[size:-8].view("<u4") if cut.sparse else np.arange(cut.count)
+        assert (arena[-8:] == 0xEE).all()
+        stored[cut.start + ids] = arena[:size].reshape(-1, width)
+        taken += (cut.start + ids).tolist()
     assert not tracker.dirty.any()
-    assert tracker.digest == ENGINE.digest(matrix, tracker.box)
+    return taken
 
 
-def test_scan_of_flagged_rows_reads_no_others():
-    matrix, only = np.ones((40_000, 8), np.uint8), np.zeros(40_000, np.bool_)
-    only[[3, 20_000, 39_999]] = True
-    tracker = ENGINE.track(Box(0, 40_000, 0, 8))
-    ENGINE.scan([Rows(tracker, Span.of(matrix), only)])
-    assert np.array_equal(tracker.dirty, only)
+def tracked(matrix, row=7, group=1):
+    """The rows of a matrix that has been stored, and that stored copy."""
+    rows = Rows(ENGINE.track(Box(row, len(matrix), 0, matrix.shape[1]), group), Span.of(matrix))
+    ENGINE.scan([rows])
+    ENGINE.mark_all(rows.tracker, False)
+    return rows, matrix.copy()
+
+
+def noise(count, width, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, width), np.uint8)
+
+
+@pytest.mark.parametrize("width", [3, 4, 24, 40, 136, 333])
+def test_scan_and_gather_take_exactly_the_changed_rows_across_blocks(width):
+    matrix = noise(9_000_001 // width, width)
+    rows, stored = tracked(matrix)
+    some = np.random.default_rng(2).integers(len(matrix), size=5000)
+    changed = np.unique([0, len(matrix) - 1, *some])
+    matrix[changed, -1] ^= 1
+    ENGINE.scan([rows])
+    assert rows.tracker.changed == rows.tracker.counts.sum() == len(changed)
+
+    matrix[changed[0]] = 9  # After the scan, as in a pre-copy or under a concurrent writer.
+    assert take(rows, stored) == changed.tolist()
+    assert np.array_equal(stored, matrix)
+    assert rows.tracker.digest == ENGINE.digest(matrix, rows.tracker.box)
+
+
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from([(1, 64), (2, 32), (4, 16), (16, 4), (4, 1), (72, 1), (700, 1)]))
+def test_the_digest_is_of_the_rows_taken_through_resizes_and_late_writes(data, layout):
+    (width, group), rng = layout, np.random.default_rng(data.draw(st.integers(0, 99)))
+    block = BLOCK_BYTES // width
+    sizes = st.one_of(st.integers(0, 3000), st.integers(block - 100, block + 100))
+    matrix = noise(data.draw(sizes), width)
+    rows, stored = tracked(matrix, group=group)
+    for _ in range(3):
+        kept, size = len(matrix), data.draw(st.one_of(st.just(len(matrix)), sizes))
+        matrix = np.concatenate([matrix[:size], noise(max(size - kept, 0), width, 1)])
+        stored = np.concatenate([stored[:size], np.zeros_like(matrix[kept:])])
+        box = Box(data.draw(st.sampled_from([7, 8])), size, 0, width)
+        rows = Rows(ENGINE.resize(rows.tracker, box), Span.of(matrix))
+        rows.deferred = data.draw(st.booleans())
+        matrix[rng.random(size) < data.draw(st.sampled_from([0, 0.001, 0.5, 1])), 0] += 1
+        ENGINE.scan([rows])
+        if data.draw(st.booleans()):
+            take(rows, stored)
+            assert np.array_equal(stored, matrix)
+            assert rows.tracker.digest == ENGINE.digest(stored, box)
+    matrix[::3, 0] += 1
+    take(rows, stored)
+    assert rows.tracker.digest == ENGINE.digest(stored, box)
+
+
+def test_a_deferred_scan_skips_only_the_blocks_that_changed_almost_whole():
+    matrix = noise(3 * BLOCK_BYTES // 64, 64)
+    rows, _ = tracked(matrix)
+    block, before = len(matrix) // 3, rows.tracker.fingerprints.copy()
+    matrix[:block] += 1
+    matrix[block : 2 * block : 2] += 1
+    rows.deferred = True
+    ENGINE.scan([rows])
+    assert rows.tracker.counts.tolist() == [block, block // 2, 0]
+    assert np.array_equal(rows.tracker.fingerprints[:block], before[:block])
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize(("sample", "strays"), [(None, []), ((5, 1000), [30_005]), ((0, 1), None)])
+def test_scan_of_marked_rows_reads_only_them_and_the_sample(deferred, sample, strays):
+    matrix, marked, unmarked = noise(40_001, 128), [3, 20_005, 40_000], [77, 30_005]
+    rows, stored = tracked(matrix)
+    strays = unmarked if strays is None else strays
+    rows.only, rows.sample, rows.deferred = np.zeros(len(matrix), np.bool_), sample, deferred
+    rows.only[marked] = True
+    matrix[marked + unmarked] += 1
+    ENGINE.scan([rows])
+    assert rows.tracker.strays == len(strays)
+    assert take(rows, stored) == sorted(marked + strays)
+    assert rows.tracker.digest == ENGINE.digest(stored, rows.tracker.box)
 
 
 @pytest.mark.parametrize(("offset", "count"), [(0, 3), (8, 9), (24, 70_000)])
@@ -97,7 +165,7 @@ def test_whole_blocks_are_copied_to_any_alignment(offset, count):
         Rows(ENGINE.track(Box(0, count, 0, 7)), Span.of(matrix)),
         np.zeros(1 << 19, np.uint8),
     )
-    ENGINE.gather([Copy(rows, Cut(0, count, count, False), offset, 0)], arena, rehash=False)
+    ENGINE.gather([Copy(rows, Cut(0, count, count, False), offset, 0)], arena)
     assert arena.tobytes() == (bytes(offset) + matrix.tobytes()).ljust(len(arena), b"\0")
 
 

@@ -1,136 +1,176 @@
-"""The trackers of this rank's shards, and the engines that serve their devices."""
+"""The shards that this rank holds, and the search for their changed rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from deltadeck.errors import StagingError
-from deltadeck.fingerprint.cpu import CpuEngine
-from deltadeck.fingerprint.tracker import Copy, Engine, RowFingerprints, Rows
+from deltadeck.fingerprint.tracker import Copy, RowFingerprints, Rows
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Chunk
-from deltadeck.train.state.pieces import Piece, bytes_of
+from deltadeck.train.capture.engines import Engines
+from deltadeck.train.state.pieces import Piece, bytes_of, group_rows, table_heights
+
+_NO_TENSOR = torch.empty(0)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ShardState:
     """A shard that this rank holds, and how far it has been written."""
 
     piece: Piece
+    position: int
+    """Its place among this rank's shards of the same table, which outlasts a resize."""
     tracker: RowFingerprints
     device: torch.device
     owned: bool = False
     """Whether its clean rows are in this rank's own chunks. If not, owning it means writing all."""
+    exclusive: bool = False
+    """True once it is known that no other rank has the same box of the same table."""
     chunks: list[Chunk] = field(default_factory=list)
-    """Written since the last commit."""
+    """The chunks that were staged since the last commit."""
     extends: bool = False
-    """Whether the last commit has chunks that lie under those."""
-    matrix: object = None
-    """Its bytes, from a scan until they are released."""
+    """True if `chunks` adds to the previous commit's chunks, and does not replace them."""
+    rows: Rows = field(init=False)
+    """What the engine is given. Its matrix is None while the tensor is released."""
+    released: Piece = field(init=False)
+    """The piece without its tensor."""
 
-    def rows(self, only: object = None) -> Rows:
-        if self.matrix is None:
-            self.matrix = bytes_of(self.piece)
-        return Rows(self.tracker, self.matrix, only)
+    def __post_init__(self) -> None:
+        self.rows = Rows(self.tracker, None)
+        self.released = self.piece._replace(tensor=_NO_TENSOR)
+
+    def attached(self) -> Rows:
+        """The shard's rows, in the memory where its tensor is now."""
+        if self.rows.matrix is None:
+            self.rows.matrix = bytes_of(self.piece)
+        return self.rows
 
 
-Refresh = Callable[[Sequence[tuple[ShardState, object]]], None]
-"""Scans shards: in each, the rows that its flags select, or all if those are None."""
+Refresh = Callable[[Sequence[ShardState]], None]
+"""Scans shards, each as its `rows` say."""
 
 
 class DirtyScanner:
     def __init__(self) -> None:
         self.shards: dict[tuple[str, Box], ShardState] = {}
-        self._engines: dict[torch.device, Engine] = {}
-        self._pinned: int | None = None
+        self.engines = Engines()
         self.guide: Callable[[Sequence[ShardState], Refresh, bool], None] | None = None
-        """If set, it chooses the rows that a scan reads."""
+        """If set, it chooses the rows that `find_changes` reads."""
 
-    def scan(self, pieces: Iterable[Piece], thorough: bool = True) -> None:
-        """Track exactly these pieces from now on, and find their changed rows."""
-        known, self.shards = self.shards, {}
+    def track(self, pieces: Iterable[Piece]) -> None:
+        """Track exactly these pieces from now on. It reads no row, and an error changes nothing."""
+        pieces, known, shards = list(pieces), self.shards, {}
+        changes: _LayoutChanges | None = None
+        previous, position = None, 0
         for piece in pieces:
-            if piece.tied_to:
+            name, dtype, shape, box, tensor, tied_to = piece
+            previous, position = name, position + 1 if name == previous else 0
+            if tied_to:
                 continue
-            key, device = (piece.name, piece.box), piece.tensor.device
-            shard = known.pop(key, None)
-            if shard is None or shard.piece[:4] != piece[:4] or shard.device != device:
-                shard = ShardState(piece, self._engine(device).track(piece.box), device)
-            shard.piece, shard.matrix = piece, None
-            self.shards[key] = shard
-        if self.guide:
-            self.guide(list(self.shards.values()), self._refresh, thorough)
-        else:
-            self._refresh([(shard, None) for shard in self.shards.values()])
+            matrix, shard = bytes_of(piece), known.get((name, box))
+            if not (
+                shard
+                and shard.position == position
+                and shard.piece.shape == shape
+                and shard.piece.dtype == dtype
+                and shard.device == tensor.device
+            ):
+                changes = changes or _LayoutChanges(self.engines, known.values(), pieces)
+                shard = changes.state_for(piece, position, matrix)
+            shard.piece, shard.rows.matrix = piece, matrix
+            shards[name, box] = shard
+        self.shards = shards
 
-    def _refresh(self, shards: Sequence[tuple[ShardState, object]]) -> None:
+    def scan(self, pieces: Iterable[Piece]) -> None:
+        """Track exactly these pieces, and read all their rows. Every digest is then exact."""
+        self.track(pieces)
+        self.refresh(self.shards.values())
+
+    def refresh(self, shards: Collection[ShardState]) -> None:
+        """Read all rows of some tracked shards."""
+        self.engines.follow_training()
+        for shard in shards:
+            shard.rows = Rows(shard.tracker, shard.attached().matrix)
+        self._scan(shards)
+
+    def find_changes(self, thorough: bool, alone: bool) -> None:
+        """Flag the changed rows of all shards, for a checkpoint.
+
+        Where no other rank needs a shard's digest, rows that are sure to be copied may be left
+        unread. That digest is then exact only once they have been gathered.
+        """
+        shards = list(self.shards.values())
+        for shard in shards:
+            shard.rows.deferred = alone or shard.exclusive
+        if self.guide:
+            self.guide(shards, self._scan, thorough)
+        else:
+            self._scan(shards)
+
+    def _scan(self, shards: Iterable[ShardState]) -> None:
         by_device: dict[torch.device, list[Rows]] = defaultdict(list)
-        for shard, only in shards:
-            by_device[shard.device].append(shard.rows(only))
-        for device in _gpus_first(by_device):
-            self._engine(device).scan(by_device[device])
+        for shard in shards:
+            by_device[shard.device].append(shard.rows)
+        self.engines.scan(by_device)
 
     def digest(self, piece: Piece) -> int:
         return self.shards[piece.tied_to or piece.name, piece.box].tracker.digest
 
+    def mark_all(self, shard: ShardState, dirty: bool) -> None:
+        self.engines.of(shard.device).mark_all(shard.tracker, dirty)
+
+    def mark_clean(self) -> None:
+        """Note that the store holds every row as it was last scanned."""
+        for shard in self.shards.values():
+            self.mark_all(shard, False)
+
     def gather(
-        self, copies: Sequence[tuple[torch.device, Copy]], arena: NDArray[np.uint8], rehash: bool
+        self, copies: dict[torch.device, list[Copy]], arena: NDArray[np.uint8]
     ) -> list[Callable[[], None]]:
         """Take rows. The arena holds them once the functions returned have been called."""
-        by_device: dict[torch.device, list[Copy]] = defaultdict(list)
-        for device, copy in copies:
-            by_device[device].append(copy)
-            copy.rows.tracker.clear(copy.cut)
-        downloads = []
-        for device in _gpus_first(by_device):
-            if device.type == "cuda":
-                self._pin(arena)
-            downloads.append(self._engine(device).gather(by_device[device], arena, rehash))
-        return [download for download in downloads if download]
+        for own in copies.values():
+            for copy in own:
+                copy.rows.tracker.clear(copy.cut)
+        return self.engines.gather(copies, arena)
 
     def release(self, keep_tensors: bool) -> None:
         """Let go of the user's tensors, some of which are copies that `state_dict` made."""
         for shard in self.shards.values():
-            shard.matrix = None
-            # An alias keeps its shape and its memory, whatever the user makes of the original.
-            kept = shard.piece.tensor.detach() if keep_tensors else _NOTHING
-            shard.piece = Piece(*shard.piece[:4], kept)
+            shard.rows.matrix = None
+            if keep_tensors:
+                # An alias keeps its shape and its memory, whatever the user makes of the original.
+                shard.piece = shard.piece._replace(tensor=shard.piece.tensor.detach())
+            else:
+                shard.piece = shard.released
 
     def close(self) -> None:
         self.shards.clear()
         self.guide = None
-        if self._pinned is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned)
-            self._pinned = None
-
-    def _engine(self, device: torch.device) -> Engine:
-        if device not in self._engines:
-            if device.type == "cpu":
-                self._engines[device] = CpuEngine(torch.get_num_threads())
-            else:
-                from deltadeck.fingerprint.gpu import GpuEngine  # Needs Triton.
-
-                self._engines[device] = GpuEngine(device)
-        return self._engines[device]
-
-    def _pin(self, arena: NDArray[np.uint8]) -> None:
-        if self._pinned is None:
-            portable = 1
-            status = torch.cuda.cudart().cudaHostRegister(arena.ctypes.data, arena.size, portable)
-            if int(status):
-                raise StagingError(f"CUDA cannot pin the shared memory: {status}")
-            self._pinned = arena.ctypes.data
+        self.engines.close()
 
 
-_NOTHING = torch.empty(0)
+class _LayoutChanges:
+    """Makes the state of shards that are new, or that have been resized."""
+
+    def __init__(self, engines: Engines, known: Iterable[ShardState], pieces: list[Piece]) -> None:
+        self._engines, self._heights = engines, table_heights(pieces)
+        self._known = {(shard.piece.name, shard.position): shard for shard in known}
+
+    def state_for(self, piece: Piece, position: int, matrix: object) -> ShardState:
+        device, box = piece.tensor.device, piece.box
+        engine, old = self._engines.of(device), self._known.get((piece.name, position))
+        if old is None or old.device != device or _row_type(old.piece) != _row_type(piece):
+            tracker = engine.track(box, group_rows(piece, self._heights), matrix)
+            return ShardState(piece, position, tracker, device)
+        tracker = old.tracker if box == old.piece.box else engine.resize(old.tracker, box, matrix)
+        history = old.owned, old.exclusive, old.chunks, old.extends
+        return ShardState(piece, position, tracker, device, *history)
 
 
-def _gpus_first(devices: Iterable[torch.device]) -> Iterable[torch.device]:
-    for device in sorted(devices, key=lambda device: device.type == "cpu"):
-        if device.type == "cpu" and torch.cuda.is_initialized():
-            torch.cuda.current_stream().synchronize()  # Kernels may be writing to host memory.
-        yield device
+def _row_type(piece: Piece) -> tuple[object, ...]:
+    """What a shard must keep for its stored rows to stay of use."""
+    return piece.dtype, len(piece.shape), piece.shape[1:], piece.box.column, piece.box.width

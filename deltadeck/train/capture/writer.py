@@ -1,272 +1,178 @@
-"""Writes one rank's checkpoints of one timeline into its lane.
+"""Writes the checkpoints of one timeline: every rank captures the same step, or none does.
 
-When the dirty rows do not fit, it ships what does and training goes on: a pre-copy. The checkpoint
-closes at a later step, when the rest fits.
+An error on any rank is raised on all. It leaves the changed rows dirty, so the next call works.
 """
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import xxhash
-
-from deltadeck.errors import StagingError, StateError
-from deltadeck.fingerprint.tracker import Copy
-from deltadeck.staging import protocol
-from deltadeck.staging.arena import slot_size
 from deltadeck.staging.lane import Lane
 from deltadeck.store.catalog.tables import Tables
 from deltadeck.store.catalog.timeline import Claim
-from deltadeck.store.format import extents, keys, layers, nodes, records
-from deltadeck.store.format.geometry import Box
-from deltadeck.store.format.keys import Point
-from deltadeck.store.format.records import Chunk, Commit, RankState, Shard
-from deltadeck.train.capture.parts import PART_BYTES, Part, plan_parts
+from deltadeck.train.capture import decision, owners
+from deltadeck.train.capture.decision import Action, History, Vote
+from deltadeck.train.capture.parts import PART_BYTES
 from deltadeck.train.capture.scanner import DirtyScanner, ShardState
+from deltadeck.train.capture.stager import Capture, Draft, Stager, Written
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.state.snapshot import Snapshot
-from deltadeck.units import format_size
 
-_SHRINKING = 0.8
-"""A pre-copy converges while each round leaves at most this share of the round before."""
+__all__ = ["Writer", "Written"]
+
 _BLOCKING_SECONDS = 5.0
 """How long a periodic checkpoint blocks on a store that says nothing."""
-
-
-class Written(NamedTuple):
-    """What a checkpoint took of this rank's state."""
-
-    size: int
-    state_size: int
-    largest: tuple[str, float]
-    """The table that most was written of, and its share of that table."""
-
-
-class _Draft(NamedTuple):
-    """A commit, ready for its slot."""
-
-    record: bytes
-    note: bytes
-
-    @property
-    def slot(self) -> int:
-        return slot_size(len(self.record), len(self.note))
 
 
 class Writer:
     def __init__(self, lane: Lane, ranks: Ranks, scanner: DirtyScanner, claim: Claim) -> None:
         self._lane, self._ranks, self._scanner = lane, ranks, scanner
-        self._point, self._stamp, self._parts = claim.first, claim.stamp, 0
-        lane.discard()
-        self._written: dict[str, int] = defaultdict(int)
-        self._owners: dict[tuple[str, Box], int] = {}
-        self._backlog: int | None = None
-        """During a pre-copy, the bytes that were dirty at its last scan."""
-        self._diverges = False
-        self._torn = False
+        self._stager = Stager(lane, scanner, ranks.rank, claim)
+        self._history = History()
         if claim.inherited:
             self._inherit(Tables(claim.inherited))
 
     @property
     def precopying(self) -> bool:
-        return self._backlog is not None
+        return self._history.backlog is not None
 
     def caught_up(self) -> bool:
-        return not self._lane.used and not any(s.tracker.counts.any() for s in self._owned())
+        return not self._lane.used and not self._stager.dirty_bytes()
 
     def precopy(self) -> None:
         """Ship more of the rows that are known to be dirty. It involves no other rank."""
+        self._stager.recover()
         if self._lane.fitting([min(PART_BYTES, self._lane.largest_slot)]):
-            self._stage(self._fitting()[0], rehash=True)
+            self._scanner.engines.follow_training()
+            self._stager.stage(self._stager.plan()[0])
             self._scanner.release(keep_tensors=True)
 
     def checkpoint(
-        self, values: Callable[[], dict[str, Any]], step: int, keep: bool, timeout: float | None
+        self,
+        values: Callable[[], dict[str, Any]],
+        step: int,
+        keep: bool,
+        timeout: float | None,
+        metrics: Mapping[str, float] | None = None,
     ) -> Written | None:
         """Capture this step on all ranks, or return None on all and go on as a pre-copy.
 
         With `timeout`, block until it is staged, for as long as the store makes progress.
         """
-        snapshot = self._scan(values, step, thorough=timeout is not None)
-        state = nodes.encode(snapshot.trees)
-        parts, whole = self._fitting()
-        draft = self._draft(snapshot, state, parts, step, keep) if whole else None
-        slots = [part.slot for part in parts] + ([draft.slot] if draft else [])
-        fits = draft is not None and self._lane.fitting(slots) == len(slots)
-        backlog = 0 if fits else self._dirty_bytes()
-        diverges = not fits and (
-            self._diverges if self._backlog is None else backlog > _SHRINKING * self._backlog
-        )
-        healthy = self._lane.link.error is None
-        views = self._ranks.gather(lambda: (self._check(draft) and fits, diverges, healthy))
-        all_fit = all(view[0] for view in views)
-        block = any(view[1] for view in views) and all(view[2] for view in views)
+        history, self._history = self._history, self._history._replace(backlog=None)
+        attempt = _Attempt(self._lane, self._scanner, self._stager, history, timeout)
+        ranks, periodic = self._ranks, timeout is None
 
-        self._stage(parts, rehash=False)
-        if not all_fit:
-            draft = None
-            if timeout is not None or block:
-                draft = self._stream(lambda: self._draft(snapshot, state, [], step, keep), timeout)
-            if not all(self._ranks.gather(lambda: self._check(draft) and draft is not None)):
-                draft = None
-        if timeout is None:  # Once a pre-copy has failed to converge, the next is not tried.
-            self._diverges = diverges and backlog > self._lane.capacity
-        self._backlog = None if draft else backlog
-        self._scanner.release(keep_tensors=not draft)
-        return self._commit(draft) if draft else None
+        def look() -> None:
+            attempt.look(values, step, keep, dict(metrics or {}), alone=ranks.count == 1)
+
+        def report() -> owners.Holdings:
+            look()
+            return owners.holdings(step, self._scanner.shards.values())
+
+        try:
+            assignment = ranks.assign(report, owners.assign) if ranks.count > 1 else look()
+            verdict = ranks.maximum(lambda: attempt.stage(assignment, ranks.rank))
+            action = decision.decide(Vote(*map(bool, verdict[: len(Vote._fields)])), periodic)
+            if action is Action.BLOCK and not ranks.any(lambda: not attempt.finish()):
+                action = Action.COMMIT
+            draft = attempt.draft if action is Action.COMMIT else None
+            self._history = decision.remember(
+                history, attempt.vote, attempt.backlog, self._lane.capacity, periodic, bool(draft)
+            )
+            return self._stager.commit(draft) if draft else None
+        finally:
+            self._scanner.release(keep_tensors=self.precopying)
 
     def _inherit(self, tables: Tables) -> None:
         """Let the first commit name the restored chunks, where a shard is as it was stored."""
         for shard in self._scanner.shards.values():
-            name = shard.piece.name
-            for stored in tables.held(name):
-                identity = name, stored.dtype, stored.shape, stored.box
-                if identity == shard.piece[:4] and stored.digest == shard.tracker.digest:
+            piece = shard.piece
+            live = piece.dtype, piece.shape, piece.box, shard.tracker.digest
+            for stored in tables.held(piece.name, within=[piece.box]):
+                if (stored.dtype, stored.shape, stored.box, stored.digest) == live:
                     shard.owned, shard.chunks = True, list(stored.chunks)
 
-    def _scan(self, values: Callable[[], dict[str, Any]], step: int, thorough: bool) -> Snapshot:
-        """Find the changed rows, and which rank writes each shard that several hold alike."""
-        scanner, rank, snapshots = self._scanner, self._ranks.rank, []
 
-        def look() -> tuple[int, list[int]]:
-            snapshots.append(Snapshot(values()))
-            self._start_change()
-            scanner.scan(snapshots[0].all_pieces(), thorough)
-            self._torn = False
-            return step, [_identity(s) for s in scanner.shards.values() if self._ranks.count > 1]
+class _Attempt:
+    """This rank's work for one call of `Writer.checkpoint`, in the steps between agreements."""
 
-        views = self._ranks.gather(look)
-        if len(steps := {view[0] for view in views}) > 1:
-            raise StateError(
-                f"the ranks are at steps {min(steps)} to {max(steps)}; all must call step() alike"
-            )
-        first = {identity: r for r in reversed(range(rank)) for identity in views[r][1]}
-        identities = iter(views[rank][1])
-        self._owners = {}
-        self._start_change()
-        for key, shard in scanner.shards.items():
-            owner = self._owners[key] = first.get(next(identities, -1), rank)
-            if shard.owned != (owner == rank):
-                shard.owned, shard.chunks, shard.extends = owner == rank, [], False
-                shard.tracker.mark_all(shard.owned)
-        self._torn = False
-        return snapshots[0]
+    capture: Capture
+    vote: Vote
 
-    def _owned(self) -> Iterator[ShardState]:
-        return (shard for shard in self._scanner.shards.values() if shard.owned)
+    def __init__(
+        self,
+        lane: Lane,
+        scanner: DirtyScanner,
+        stager: Stager,
+        history: History,
+        timeout: float | None,
+    ) -> None:
+        self._lane, self._scanner, self._stager = lane, scanner, stager
+        self._history, self._timeout = history, timeout
+        self.draft: Draft | None = None
+        """The commit, once every row is staged and the lane has room for it."""
+        self.backlog = 0
 
-    def _dirty_bytes(self) -> int:
-        return sum(int(s.tracker.counts.sum()) * s.piece.box.width for s in self._owned())
+    def look(
+        self,
+        values: Callable[[], dict[str, Any]],
+        step: int,
+        keep: bool,
+        metrics: dict[str, float],
+        alone: bool,
+    ) -> None:
+        """Flatten the live state, and flag its changed rows."""
+        self._stager.recover()
+        self._lane.flush()
+        self._scanner.engines.follow_training()
+        snapshot = Snapshot(values(), pack=True)
+        self.capture = Capture(step, keep, metrics, snapshot.encode(), snapshot.all_pieces(), {})
+        self._scanner.track(self.capture.pieces)
+        with self._stager.changing():
+            self._scanner.find_changes(self._timeout is not None, alone)
 
-    def _fitting(self) -> tuple[list[Part], bool]:
-        """The next parts that fit the lane now, and whether they hold every dirty row."""
-        lane, rank, planned = self._lane, self._ranks.rank, []
+    def stage(self, assignment: owners.Assignment | None, rank: int) -> Vote:
+        """Stage as much as fits of the shards that this rank is to write."""
+        lane, stager = self._lane, self._stager
+        with stager.changing():
+            self._take_over(assignment, rank)
+        needed = stager.dirty_bytes()
+        # A pre-copy ships the first, whole state without a stall, and so without a larger arena.
+        if self._timeout is not None or any(s.extends for s in self._scanner.shards.values()):
+            pass
+        parts, whole = stager.plan()
+        stager.stage(parts)
+        if whole:
+            draft = stager.draft(self.capture)
+            sizes = draft.sizes
+            needed += sum(sizes)
+            self.draft = draft if lane.fitting(sizes) == len(sizes) else None
+        self.backlog = 0 if self.draft else needed
+        failing = lane.link.error is not None
+        self.vote = decision.vote(self._history, None if self.draft else needed, failing)
+        return self.vote
 
-        def slots() -> Iterator[int]:
-            for part in plan_parts(
-                self._owned(), self._point, rank, self._parts, lane.largest_slot
-            ):
-                planned.append(part)
-                yield part.slot
+    def finish(self) -> bool:
+        """Block until the rest is staged. False if the store makes no progress."""
+        if self.draft is None:
+            asked = self._timeout is not None
+            timeout = _BLOCKING_SECONDS if self._timeout is None else self._timeout
+            self.draft = self._stager.stream(self.capture, timeout, ignore_errors=asked)
+        return self.draft is not None
 
-        count = lane.fitting(slots())
-        return planned[:count], count == len(planned)
-
-    def _stage(self, parts: Sequence[Part], rehash: bool) -> None:
-        copies = []
-        self._start_change()
-        for part in parts:
-            slot = self._lane.reserve(part.size, part.note)
-            for shard, cut, chunk in part.contents:
-                width, start = shard.piece.box.width, slot.offset + chunk.offset
-                ids = start + extents.extent_size(cut.count * width)
-                copies.append((shard.device, Copy(shard.rows(), cut, start, ids)))
-                shard.chunks.append(chunk)
-                self._written[shard.piece.name] += chunk.size(width)
-        self._parts += len(parts)
-        if copies:
-            self._lane.hand_over(self._scanner.gather(copies, self._lane.memory, rehash))
-        self._torn = False
-
-    def _start_change(self) -> None:
-        """Cut short, as by Ctrl-C, a change may leave rows marked clean that were never sent."""
-        if self._torn:
-            raise StagingError("an earlier capture was cut short; call restore(), or start again")
-        self._torn = True
-
-    def _stream(self, make_draft: Callable[[], _Draft], timeout: float | None) -> _Draft | None:
-        """Block, and ship the rest as room appears. None if the store makes no progress."""
-        lane = self._lane
-
-        def room_for(size: int) -> bool:
-            return lane.wait_until(
-                lambda: lane.fitting([min(size, lane.largest_slot)]) == 1,
-                _BLOCKING_SECONDS if timeout is None else timeout,
-                ignore_errors=timeout is not None,
-            )
-
-        while True:
-            parts, whole = self._fitting()
-            self._stage(parts, rehash=False)
-            if whole:
-                draft = make_draft()
-                return draft if room_for(draft.slot) else None
-            if not room_for(2 * PART_BYTES):
-                return None
-
-    def _draft(
-        self, snapshot: Snapshot, state: bytes, parts: Sequence[Part], step: int, keep: bool
-    ) -> _Draft:
-        """The commit as it will be once these parts are staged."""
-        rank, written = self._ranks.rank, sum(self._written.values())
-        coming: dict[ShardState, list[Chunk]] = defaultdict(list)
-        for part in parts:
-            written += part.size
-            for shard, _, chunk in part.contents:
-                coming[shard].append(chunk)
-        shards = []
-        for piece in snapshot.all_pieces():
-            key = piece.tied_to or piece.name, piece.box
-            shard, owner = self._scanner.shards[key], self._owners[key]
-            head = *piece[:4], shard.tracker.digest
-            if piece.tied_to or owner != rank:
-                shards.append(Shard(*head, [], copy_of=(owner, key[0])))
-                continue
-            chunks = shard.chunks + coming.get(shard, [])
-            if shard.chunks:  # A pre-copy may have shipped a block more than once.
-                chunks = layers.visible(piece.box, chunks)
-            shards.append(Shard(*head, chunks, shard.extends))
-        commit = Commit(step, time.time(), keep, written, RankState(state, shards))
-        note = protocol.encode(protocol.CommitNote(self._point, rank, step, self._stamp))
-        return _Draft(records.encode(keys.commit(self._point, rank), commit), note)
-
-    def _check(self, draft: _Draft | None) -> bool:
-        if draft and draft.slot > self._lane.largest_slot:
-            raise StagingError(
-                f"too little shared memory: the state beside its tensors takes"
-                f" {format_size(draft.slot)}, over half of this trainer's"
-                f" {format_size(self._lane.capacity)}; keep large values in tensors or arrays, or"
-                " make the arena larger"
-            )
-        return True
-
-    def _commit(self, draft: _Draft) -> Written:
-        self._start_change()
-        self._lane.reserve(len(draft.record), draft.note).payload[:] = draft.record
-        self._lane.hand_over()
-        self._point = Point(self._point.timeline, self._point.seq + 1)
-        sizes: dict[str, int] = defaultdict(int)
-        for shard in self._scanner.shards.values():
-            shard.chunks, shard.extends = [], shard.owned
-            sizes[shard.piece.name] += shard.piece.box.size
-        written, self._written, self._torn = self._written, defaultdict(int), False
-        name = max(written, key=written.__getitem__, default="")
-        share = min(written[name] / max(sizes[name], 1), 1.0)
-        return Written(
-            sum(written.values()) + len(draft.record), sum(sizes.values()), (name, share)
-        )
-
-
-def _identity(shard: ShardState) -> int:
-    return xxhash.xxh3_128_intdigest(protocol.encode((*shard.piece[:4], shard.tracker.digest)))
+    def _take_over(self, assignment: owners.Assignment | None, rank: int) -> None:
+        shards = self._scanner.shards.values()
+        if assignment is None:
+            changed: list[ShardState] = [shard for shard in shards if not shard.owned]
+        else:
+            changed = []
+            answers = assignment.owners.tolist(), assignment.exclusive.tolist()
+            for shard, owner, exclusive in zip(shards, *answers, strict=True):
+                shard.exclusive = exclusive
+                if owner != rank:
+                    self.capture.owners[shard] = owner
+                if shard.owned != (owner == rank):
+                    changed.append(shard)
+        for shard in changed:
+            shard.owned, shard.chunks, shard.extends = not shard.owned, [], False
+            self._scanner.mark_all(shard, shard.owned)

@@ -1,6 +1,6 @@
 """The parts of a tensor that this rank holds, in the whole table's coordinates, and their bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import Span
+from deltadeck.fingerprint.tracker import GROUP_BYTES
 from deltadeck.store.format.geometry import DTYPES, Box, shard_box, whole_box
 from deltadeck.store.io.sinks import Matrix
 
@@ -87,6 +88,23 @@ def _local_shards(tensor: Any, name: str) -> list[tuple[Sequence[int], torch.Ten
     return [(tensor.__create_chunk_list__()[0].offsets, local)]
 
 
+def table_heights(pieces: Iterable[Piece]) -> set[int]:
+    """The numbers of rows of the pieces that have at least two dimensions."""
+    return {piece.box.rows for piece in pieces if len(piece.shape) > 1}
+
+
+def group_rows(piece: Piece, heights: Container[int]) -> int:
+    """How many rows of a piece share a fingerprint, given the state's `table_heights`.
+
+    A fingerprint for each element would outweigh a flat tensor. But one with an element for each
+    row of a table, such as rowwise Adagrad's state, changes where that table does: groups would
+    multiply what is written of it, and beside the table its fingerprints weigh little.
+    """
+    if len(piece.shape) != 1 or piece.box.rows in heights:
+        return 1
+    return GROUP_BYTES // piece.box.width
+
+
 def row_stride(piece: Piece) -> int | None:
     """The bytes from one row to the next, or None if the rows do not lie in memory as such."""
     tensor = piece.tensor
@@ -98,7 +116,8 @@ def row_stride(piece: Piece) -> int | None:
         stride = tensor.stride(0) * tensor.element_size()
     else:
         return None
-    if not tensor.untyped_storage().nbytes() and piece.box.size:
+    maybe_freed = tensor.storage_offset() or not tensor.data_ptr()
+    if maybe_freed and not tensor.untyped_storage().nbytes() and piece.box.size:
         raise StateError(f"{piece.name} has had its memory freed")
     return stride if stride >= piece.box.width else None
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from deltadeck.train.capture.lookups.marks import Marks
+from deltadeck.train.capture.lookups.marks import LookupMarks
 
 _FORWARDS = nn.Embedding.forward, nn.EmbeddingBag.forward
 _ROW_BY_ROW = {
@@ -21,7 +21,7 @@ _ROW_BY_ROW = {
 
 
 class _Hook:
-    """Apart from the marks, so that a deep copy of the model does not copy its optimizer."""
+    """Kept apart from the marks, so that a deep copy of the model does not copy its optimizer."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.flags = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
@@ -40,7 +40,7 @@ class _Hook:
         self.flags.index_fill_(0, rows.to(self.flags.device, torch.int64), True)
 
 
-class _Embedding(Marks):
+class _Embedding(LookupMarks):
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight, self.hook = weight, _Hook(weight)
         self.optimizer: Any = None
@@ -53,20 +53,21 @@ class _Embedding(Marks):
     def frozen(self) -> bool:
         return not self.weight.requires_grad
 
-    def clear(self) -> None:
-        """Rows whose gradients are still adding up stay marked."""
-        gradient = self.weight.grad
-        if self.hook.unwritten and gradient is None and self.optimizer:
+    def still_pending(self) -> bool:
+        return self.hook.unwritten and self.weight.grad is None and self.optimizer is not None
+
+    def mark_pending(self) -> None:
+        if not self.hook.unwritten or (gradient := self.weight.grad) is None:
             return
-        super().clear()
-        if self.hook.unwritten and gradient is not None:
-            sparse = gradient.is_sparse
-            self.hook.mark(gradient._indices()[0] if sparse else gradient.any(dim=1).nonzero())
+        if gradient.is_sparse:
+            self.hook.mark(gradient._indices()[0])
+        else:
+            self.flags |= gradient.any(dim=1).to(self.flags.device)
 
 
 def watch_embeddings(
     modules: Iterable[nn.Module], evicting: set[nn.Module], replicated: bool, hooks: ExitStack
-) -> list[Marks]:
+) -> list[LookupMarks]:
     holders: dict[torch.Tensor, list[nn.Module]] = defaultdict(list)
     for module in modules:
         for parameter in module._parameters.values():

@@ -2,15 +2,15 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
 
+import torch
 from torch import nn
 
 from deltadeck.log import log
 from deltadeck.train.capture.lookups.embeddings import watch_embeddings
-from deltadeck.train.capture.lookups.marks import Marks
+from deltadeck.train.capture.lookups.marks import LookupMarks
 from deltadeck.train.capture.scanner import Refresh, ShardState
 
 _SAMPLE_STRIDE = 1021
@@ -23,7 +23,7 @@ _STRAY = (
 
 class Lookups:
     def __init__(self, models: Sequence[nn.Module], replicated: bool, hooks: ExitStack) -> None:
-        self._tables: list[Marks] = []
+        self._tables: list[LookupMarks] = []
         evicting: set[nn.Module] = set()
         if "torchrec" in sys.modules:
             from deltadeck.train.integrations.torchrec.marks import managed, watch_kernels
@@ -40,31 +40,41 @@ class Lookups:
         self._scans = 0
 
     def __call__(self, shards: Sequence[ShardState], refresh: Refresh, thorough: bool) -> None:
+        """Flag the marked rows. Some unmarked rows are read too: all of them, in an audit."""
         guided = self._match(shards)
-        marked = {shard: marks.rows for marks, own in guided.items() for shard in own}
-        failed: set[Marks] = set()
         self._scans += 1
-        with ExitStack() as samples:
-            for marks, own in guided.items():
-                samples.enter_context(self._sampling(marks, own, failed))
-            refresh([(shard, marked.get(shard)) for shard in shards])
-        audited = [marks for marks in guided if thorough or marks.audits or marks in failed]
-        for marks in audited:
-            if marks.frozen() or any(shard.tracker.changed for shard in guided[marks]):
-                marks.audits = max(marks.audits - 1, 0)
-        refresh([(shard, None) for marks in audited for shard in guided[marks]])
-        for marks in audited:
-            if marks in failed or any(shard.tracker.changed for shard in guided[marks]):
+        for marks, own in guided.items():
+            stride = min(max(len(marks.rows) // _LEAST_SAMPLE, 1), _SAMPLE_STRIDE)
+            stride = 1 if thorough or marks.audits else stride
+            for shard in own:
+                shard.rows.only, shard.rows.sample = marks.rows, (self._scans % stride, stride)
+        refresh(shards)
+        failed = []
+        for marks, own in guided.items():
+            for shard in own:
+                shard.rows.only = shard.rows.sample = None
+            if marks.audits and (marks.frozen() or any(shard.tracker.changed for shard in own)):
+                marks.audits -= 1
+            if any(shard.tracker.strays for shard in own):
                 marks.fallback_reason = _STRAY
-                self._give_up(marks, guided[marks][0])
-        for marks in self._tables:
-            marks.clear()
+                self._give_up(marks, own[0])
+                failed += own
+        if failed:
+            refresh(failed)
+        self._clear()
 
-    def _match(self, shards: Sequence[ShardState]) -> dict[Marks, list[ShardState]]:
+    def _clear(self) -> None:
+        cleared = [marks for marks in self._tables if not marks.still_pending()]
+        if cleared:
+            torch._foreach_zero_([marks.flags for marks in cleared])
+        for marks in cleared:
+            marks.mark_pending()
+
+    def _match(self, shards: Sequence[ShardState]) -> dict[LookupMarks, list[ShardState]]:
         """The shards that marks may stand for."""
         tables = {t.data_ptr(): m for m in self._tables for t in m.tensors() if not t.is_sparse}
         known, self._addresses = self._addresses, {}
-        guided: dict[Marks, list[ShardState]] = defaultdict(list)
+        guided: dict[LookupMarks, list[ShardState]] = defaultdict(list)
         for shard in shards:
             address = self._addresses[shard] = shard.piece.tensor.data_ptr()
             marks = tables.get(address)
@@ -72,31 +82,15 @@ class Lookups:
                 continue
             if marks.fallback_reason:
                 self._give_up(marks, shard)
-            elif known.get(shard) == address and (shard.piece.box.rows, shard.device) == (
-                len(marks.flags),
-                marks.flags.device,
+            elif (
+                known.get(shard) == address
+                and shard.tracker.group == 1
+                and (shard.piece.box.rows, shard.device) == (len(marks.rows), marks.flags.device)
             ):
                 guided[marks].append(shard)
         return guided
 
-    @contextmanager
-    def _sampling(self, marks: Marks, own: list[ShardState], failed: set[Marks]) -> Iterator[None]:
-        """Have a scan read some unmarked rows too, others each time, and see if they changed."""
-        flags = marks.rows
-        stride = min(max(len(flags) // _LEAST_SAMPLE, 1), _SAMPLE_STRIDE)
-        sample = slice(self._scans % stride, None, stride)
-        unmarked = ~flags[sample]
-
-        def fingerprints() -> list[Any]:
-            return [shard.tracker.fingerprints[sample][unmarked] for shard in own]
-
-        before, flags[sample] = fingerprints(), True
-        yield
-        flags[sample] = ~unmarked
-        if any((old != new).any() for old, new in zip(before, fingerprints(), strict=True)):
-            failed.add(marks)
-
-    def _give_up(self, marks: Marks, shard: ShardState) -> None:
+    def _give_up(self, marks: LookupMarks, shard: ShardState) -> None:
         if marks in self._tables:
             self._tables.remove(marks)
             log.warning("%s is scanned from now on: %s", shard.piece.name, marks.fallback_reason)

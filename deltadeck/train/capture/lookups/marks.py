@@ -8,7 +8,7 @@ import torch
 AUDITS = 2
 
 
-class Marks:
+class LookupMarks:
     def __init__(self, flags: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
         self.flags, self._tensors = flags, tensors
         self.rows: Any = flags.numpy() if flags.is_cpu else flags
@@ -25,5 +25,12 @@ class Marks:
     def frozen(self) -> bool:
         return False
 
-    def clear(self) -> None:
-        self.rows[:] = False
+    def still_pending(self) -> bool:
+        """True if the marks must outlast this checkpoint, as their rows are yet to be written."""
+        return False
+
+    def mark_pending(self) -> None:
+        """After the marks were cleared, mark the rows whose gradients are still adding up."""
+
+
+Marks = LookupMarks
