@@ -26,8 +26,8 @@ except ModuleNotFoundError as error:
 
 from deltadeck.store.backends.uri import Uri
 from deltadeck.train.checkpointer import Checkpointer
-from deltadeck.train.process import termination
 from deltadeck.train.state.adapters import RngAdapter, adapters_of
+from deltadeck.train.termination import termination
 
 _FETCHER_STATE = ("fetched", "done", "batches")
 """From a loader with no length, Lightning holds one batch in advance."""

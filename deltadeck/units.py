@@ -1,8 +1,10 @@
-"""Durations, sizes and checkpoint intervals, as users write them."""
+"""Durations, sizes, checkpoint intervals and metrics, as users write them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import SupportsFloat
 
 from deltadeck.errors import ConfigError
 
@@ -38,6 +40,23 @@ def format_size(size: float) -> str:
     if power == 0:
         return f"{size:.0f} B"
     return f"{size / 1024**power:.1f} {_POWERS[power - 1].upper()}iB"
+
+
+def parse_metrics(metrics: Mapping[str, SupportsFloat] | None) -> dict[str, float]:
+    """Metrics as plain floats. A value may be any real number, or a tensor that holds one."""
+    if not isinstance(metrics, Mapping | None):
+        raise ConfigError(f'metrics is {metrics!r}; map names to numbers, as {{"auc": 0.8}}')
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"a metric's name is {name!r}; give a string")
+        try:
+            if isinstance(value, str | bytes):
+                raise TypeError("it is text")
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise ConfigError(f"the metric {name!r} is not one real number: {error}") from error
+    return numbers
 
 
 @dataclass(frozen=True)

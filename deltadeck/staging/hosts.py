@@ -11,14 +11,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-import psutil
-
 from deltadeck import settings
 from deltadeck.errors import StagingError
 from deltadeck.staging import protocol
-from deltadeck.units import format_size, parse_size
+from deltadeck.staging.sizing import arena_size
 
-_MIB = 1 << 20
+_STORE_SETTINGS = re.compile(
+    r"(DELTADECK|AWS|GOOGLE|AZURE|SSL_CERT|BOTO)_\w+|\w+_(proxy|PROXY|CA_BUNDLE)|HOME"
+)
 
 
 class Host(Protocol):
@@ -51,12 +51,17 @@ def dial(address: str) -> socket.socket:
     return connection
 
 
+def store_settings() -> dict[str, str]:
+    """The environment variables that decide how this process reaches a store."""
+    return {name: value for name, value in os.environ.items() if _STORE_SETTINGS.fullmatch(name)}
+
+
 class PodHost:
     """An injected sidecar, which the kubelet restarts."""
 
     def __init__(self, folder: str) -> None:
         self._address = str(Path(folder, protocol.SOCKET_FILE))
-        self.name = f"{socket.gethostname()}:{self._address}"
+        self.name = f"{os.environ.get(settings.POD) or socket.gethostname()}:{self._address}"
 
     def connect(self) -> socket.socket:
         return dial(self._address)
@@ -79,8 +84,9 @@ class ChildHost:
     """
 
     def __init__(self, uri: str, state_bytes: int) -> None:
-        self._uri, self._size = uri, _arena_size(state_bytes)
+        self._uri, self._size = uri, arena_size(state_bytes)
         self._arena = os.fdopen(_anonymous_memory(), "r+b", buffering=0)
+        self._arena.truncate(self._size.largest)
         self._process: subprocess.Popen[bytes] | None = None
         self.name = protocol.local_prefix(uri) + secrets.token_hex(8)
 
@@ -93,7 +99,7 @@ class ChildHost:
                 self._process = subprocess.Popen(
                     [
                         *(sys.executable, "-P", "-m", "deltadeck_sidecar"),
-                        *("--arena", str(self._size), "--parent", str(os.getpid())),
+                        *("--arena", str(self._size.initial), "--parent", str(os.getpid())),
                         *("--handles", *map(str, handles)),
                     ],
                     env=os.environ | _child_settings(self._uri),
@@ -138,19 +144,3 @@ def _child_settings(uri: str) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(path for path in sys.path[1:] if path),
         "OPENBLAS_NUM_THREADS": "1",
     }
-
-
-def _arena_size(state_bytes: int) -> int:
-    """Room for a small model with its optimizer state, or for an eighth of a large one."""
-    free = psutil.virtual_memory().available
-    if text := os.environ.get(settings.ARENA):
-        size = parse_size(text, settings.ARENA)
-        if size > free:
-            raise StagingError(
-                f"too little shared memory: {settings.ARENA} asks for {format_size(size)}, and"
-                f" {format_size(free)} is free"
-            )
-        return size
-    wanted = max(min(4 * state_bytes, 256 * _MIB), state_bytes // 8)
-    trainers = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(min(wanted, free // 4 // trainers), 64 * _MIB)

@@ -3,52 +3,82 @@
 import mmap
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltadeck.errors import DeltaDeckError, StagingError, StoreError
-from deltadeck.staging.arena import GENERATION, HEAD, STEP, SUPERSEDED, TAIL, Ring, Slot
+from deltadeck.log import log
+from deltadeck.staging import sizing
+from deltadeck.staging.arena import PAGE, Ring, Slot, Word
 from deltadeck.staging.link import Link
 from deltadeck.store.catalog.timeline import superseded
+from deltadeck.units import format_size
+
+
+class _HandOver(NamedTuple):
+    copies: Sequence[Callable[[], None]]
+    """Fill the slots. They may be called again after a failure."""
+    end: int
 
 
 class Lane:
     def __init__(self, link: Link) -> None:
         self.link = link
-        # Populated now, so that no checkpoint stalls on page faults.
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        try:
-            memory = mmap.mmap(link.arena, link.lease.size, flags, offset=link.lease.offset)
-        finally:
-            os.close(link.arena)
-        self._ring = Ring(memoryview(memory))
-        self.memory = np.frombuffer(self._ring.data, np.uint8)
-        self.capacity = self._ring.capacity
-        self._position = self._handed = self._ring.words[HEAD]
+        self.before_resize: Callable[[], None] = lambda: None
+        """Called before `memory` changes its length. Its start never moves."""
+        grant = link.grant
+        self._arena = os.fdopen(link.arena, "r+b", buffering=0)
+        self._mapping = mmap.mmap(link.arena, grant.size, offset=grant.offset)
+        self.ring = Ring(memoryview(self._mapping))
+        self.ring.capacity = grant.allocated - PAGE
+        self._growth = sizing.Growth(self.capacity, len(self.ring.data))
+        self._touch(0)
+        self._position = self._handed = self.ring.words[Word.HEAD]
+        self._unpublished: deque[_HandOver] = deque()
         self._copier = ThreadPoolExecutor(1, "deltadeck-copy")
         self._copying: Future[None] | None = None
+        self._copy_failed = False
+
+    @property
+    def capacity(self) -> int:
+        return self.ring.capacity
+
+    @property
+    def memory(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.ring.data, np.uint8, self.capacity)
 
     @property
     def used(self) -> int:
         """Bytes handed over that are not yet durable."""
-        return self._handed - self._ring.words[TAIL]
+        return self.ring.used(self._handed)
 
     @property
     def largest_slot(self) -> int:
-        """A slot up to this size fits an empty ring, wherever that wraps."""
-        return self.capacity // 2
+        """The size that no slot exceeds, so that one can be filled while another is uploaded."""
+        return self.capacity // 2 // PAGE * PAGE
 
-    def show_step(self, step: int) -> None:
-        self._ring.words[STEP] = step + 1
+    def expect(self, delta: int) -> None:
+        """Make room for a delta of this many bytes if the arena can grow, or give some back."""
+        self.flush()
+        capacity = self._growth.capacity_for(delta, self.capacity)
+        if capacity > self.capacity or (capacity < self.capacity and not self.used):
+            with suppress(OSError):  # With no memory to be had, the delta streams through.
+                self._resize(capacity)
+        lane_bytes = sizing.room_for(delta) + 2 * PAGE if delta > self.capacity else 0
+        self.link.note(wanted_arena_bytes=lane_bytes * self.link.request.lanes)
 
     def fitting(self, sizes: Iterable[int]) -> int:
-        return self._ring.fitting(self._position, sizes)
+        return self.ring.fitting(self._position, sizes)
 
     def reserve(self, payload: int, note: bytes) -> Slot:
         self.check()
-        slot = self._ring.write(self._position, payload, note)
+        slot = self.ring.write(self._position, payload, note)
         self._position = slot.end
         return slot
 
@@ -58,26 +88,24 @@ class Lane:
 
     def hand_over(self, copies: Sequence[Callable[[], None]] = ()) -> None:
         """Give the sidecar all reserved slots, as soon as `copies` have filled them."""
-        before, position = self._copying, self._position
-        self._handed = position
-
-        def publish() -> None:
-            if before:
-                before.result()  # After a failed copy, nothing more may be published.
-            for copy in copies:
-                copy()
-            self._ring.words[HEAD] = position
-            self.link.tell()
-
-        if copies or (before and not before.done()):
-            self._copying = self._copier.submit(publish)
+        waiting = bool(copies or self._unpublished)
+        self._unpublished.append(_HandOver(copies, self._position))
+        self._handed = self._position
+        if waiting:
+            self._copying = self._copier.submit(self._publish_in_background)
         else:
-            publish()
+            self.flush()
 
     def flush(self) -> None:
-        """Return once the sidecar has all that was handed over."""
+        """Return once the sidecar has all that was handed over. A failed copy is tried again."""
         if self._copying:
             self._copying.result()
+        self._publish()
+
+    def try_flush(self) -> bool:
+        with suppress(StagingError):
+            self.flush()
+        return not self._unpublished
 
     def wait_until(
         self, done: Callable[[], bool], timeout: float, ignore_errors: bool = True
@@ -87,16 +115,16 @@ class Lane:
         Unless `ignore_errors`, give up as soon as the sidecar reports trouble.
         """
         self.flush()
-        used, since = self.used, time.monotonic()
+        progress, since = None, time.monotonic()
         while True:
             self.link.news.clear()
             finished = done()
             self.check()
             if finished:
                 return True
-            if self.used != used:
-                used, since = self.used, time.monotonic()
-            elif time.monotonic() - since > timeout or (self.link.error and not ignore_errors):
+            if (now := self.used) != progress:
+                progress, since = now, time.monotonic()
+            if time.monotonic() - since > timeout or (self.link.error and not ignore_errors):
                 return False
             self.link.news.wait(0.05)
 
@@ -105,8 +133,8 @@ class Lane:
         return self.wait_until(lambda: not self.used, timeout, ignore_errors)
 
     def check(self) -> None:
-        words = self._ring.words
-        if words[SUPERSEDED] or words[GENERATION] != self.link.lease.generation:
+        words = self.ring.words
+        if words[Word.SUPERSEDED] or words[Word.GENERATION] != self.link.grant.generation:
             raise superseded(self.link.request.uri)
 
     def stuck(self, timeout: float) -> DeltaDeckError:
@@ -118,3 +146,51 @@ class Lane:
     def close(self) -> None:
         self._copier.shutdown()
         self.link.close()
+        self._arena.close()
+
+    def forget(self) -> None:
+        """Close this process's handles, in a forked child."""
+        self.link.forget()
+        self._arena.close()
+
+    def _publish(self) -> None:
+        while self._unpublished:
+            copies, end = self._unpublished[0]
+            try:
+                for copy in copies:
+                    copy()
+            except Exception as cause:
+                error = StagingError(f"cannot copy rows into the shared memory: {cause}")
+                self._copy_failed = True
+                self.link.tell(error=str(error)[:1000])
+                raise error from cause
+            self.ring.words[Word.HEAD] = end
+            self._unpublished.popleft()
+            if self._copy_failed:
+                self._copy_failed = False
+                self.link.note(error=None)
+            self.link.tell()
+
+    def _publish_in_background(self) -> None:
+        if not self._copy_failed:
+            try:
+                self._publish()
+            except StagingError as error:
+                log.warning("the checkpoint is not stored yet, and is tried again: %s", error)
+
+    def _resize(self, capacity: int) -> None:
+        before = self.capacity
+        if capacity > before:  # Allocated first, so that a shortage is not a later SIGBUS.
+            start = self.link.grant.offset + PAGE + before
+            os.posix_fallocate(self._arena.fileno(), start, capacity - before)
+        self.before_resize()
+        self.ring.capacity = capacity
+        if capacity > before:
+            self._touch(before)
+        else:
+            self._mapping.madvise(mmap.MADV_REMOVE, PAGE + capacity, before - capacity)
+        log.debug("the arena now has %s", format_size(capacity))
+
+    def _touch(self, start: int) -> None:
+        """Map the pages now, so that no copy stalls on page faults."""
+        self.memory[start::PAGE].max()

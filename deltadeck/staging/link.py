@@ -4,24 +4,33 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 import tenacity
 from msgspec.structs import replace
 
-from deltadeck.errors import StagingError, StoreError
+from deltadeck.errors import ConfigError, DeltaDeckError, StagingError, StoreError
 from deltadeck.log import log
+from deltadeck.reports import Directives
 from deltadeck.staging import hosts, protocol
-from deltadeck.staging.protocol import Attach, Drain, Lease, Progress, Refusal, Report
+from deltadeck.staging.protocol import Attach, Drain, Grant, Progress, Refusal, Report
 
 _ANSWER_SECONDS = 30.0
+_REFUSALS = {"staging": StagingError, "store": StoreError, "config": ConfigError}
+RESTART_EXIT_CODE = 75
+"""Of a trainer that was told to exit because another of its group has failed."""
 
 
 class Link:
-    """Leases a lane, then follows the sidecar's reports on a thread of its own."""
+    """Gets a lane, then follows the sidecar's reports on a thread of its own."""
 
-    def __init__(self, host: hosts.Host, request: Attach, timeout: float) -> None:
-        self._host, self._timeout = host, timeout
+    def __init__(
+        self, host: hosts.Host, request: Attach, timeout: float, on_stop: Callable[[], None]
+    ) -> None:
+        """`on_stop` is called once, on any thread, if the pod is stopping."""
+        self._host, self._timeout, self._on_stop = host, timeout, on_stop
+        self._told_to_stop = False
         self._answer_seconds = min(timeout, _ANSWER_SECONDS)
         self._progress = Progress()
         self._closed = threading.Event()
@@ -31,18 +40,24 @@ class Link:
         self.connected = True
         """If not, `error` is about the sidecar and not about the store."""
         for address in host.predecessors():
-            with suppress(OSError), closing(hosts.dial(address)) as connection:
-                self._ask(connection, Drain())
-        self._socket, self.lease, self.arena = self._attach(request)
-        self.directives = self.lease.directives
-        self.request = replace(request, generation=self.lease.generation)
+            # A sidecar that takes up our settings hangs up before it is done, so ask twice.
+            for drain in (Drain(hosts.store_settings()), Drain()):
+                with suppress(OSError), closing(hosts.dial(address)) as connection:
+                    self._ask(connection, drain)
+        self._socket, self.grant, self.arena = self._attach(request)
+        self.directives = self.grant.directives
+        self.request = replace(request, generation=self.grant.generation)
         self._thread = threading.Thread(target=self._follow, name="deltadeck-link", daemon=True)
         self._thread.start()
+
+    def note(self, **figures: object) -> None:
+        """Set fields of the `Progress` that the next `tell` sends."""
+        self._progress = replace(self._progress, **figures)
 
     def tell(self, **figures: object) -> None:
         """Wake the sidecar. This never blocks: the sidecar also looks by itself."""
         if figures:
-            self._progress = replace(self._progress, **figures)
+            self.note(**figures)
         with suppress(OSError):
             flags = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
             self._socket.send(protocol.encode(self._progress), flags)
@@ -60,7 +75,7 @@ class Link:
         self._socket.close()
         self._host.forget()
 
-    def _attach(self, request: Attach) -> tuple[socket.socket, Lease, int]:
+    def _attach(self, request: Attach) -> tuple[socket.socket, Grant, int]:
         for attempt in tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(OSError),
             stop=tenacity.stop_after_delay(self._answer_seconds)
@@ -71,12 +86,12 @@ class Link:
             with attempt:
                 connection = self._host.connect()
                 try:
-                    lease, arena = self._ask(connection, request)
+                    grant, arena = self._ask(connection, request)
                 except BaseException:
                     connection.close()
                     raise
         connection.settimeout(None)
-        return connection, lease, arena
+        return connection, grant, arena
 
     def _unanswered(self, state: tenacity.RetryCallState) -> None:
         cause = state.outcome and state.outcome.exception()
@@ -85,7 +100,7 @@ class Link:
             f" ({cause}); see its log"
         )
 
-    def _ask(self, connection: socket.socket, request: Attach | Drain) -> tuple[Lease, int]:
+    def _ask(self, connection: socket.socket, request: Attach | Drain) -> tuple[Grant, int]:
         """Send a request, and sit out the reports while an earlier trainer's slots drain."""
         connection.settimeout(self._answer_seconds)
         connection.send(protocol.encode(request), socket.MSG_NOSIGNAL)
@@ -95,29 +110,32 @@ class Link:
             if not data:
                 raise ConnectionResetError("it hung up")
             reply = protocol.decode_reply(data)
-            if isinstance(reply, Lease):
+            if isinstance(reply, Grant):
                 if not handles:
-                    raise protocol.misunderstood("sidecar", "a lease with no arena")
+                    raise protocol.misunderstood("sidecar", "a grant with no arena")
                 os.set_inheritable(handles[0], False)
                 return reply, handles[0]
             if isinstance(reply, Refusal):
-                raise StagingError(reply.reason)
+                raise _REFUSALS[reply.cause](reply.reason)
             if reply.pending != pending:
                 pending, since = reply.pending, time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                raise StoreError(
-                    "the last checkpoint of the trainer before is still not stored:"
-                    f" {reply.error or 'the store does not answer'}"
+                delayed = (
+                    "the last checkpoint of the trainer before is still not stored"
+                    if pending
+                    else "the sidecar is still trying the store"
                 )
+                raise StoreError(f"{delayed}: {reply.error or 'the store does not answer'}")
 
     def _follow(self) -> None:
+        self._obey(self.directives)
         while not self._closed.is_set():
             try:
                 report = protocol.decode_reply(self._socket.recv(protocol.MAX_MESSAGE_BYTES))
             except (OSError, StagingError):  # A hang-up, too, is no message.
                 report = None
             if isinstance(report, Report):
-                self.directives = report.directives
+                self._obey(report.directives)
                 self._set_error(report.error)
             elif not self._closed.is_set():
                 self.connected = False
@@ -126,17 +144,27 @@ class Link:
             self.news.set()
         self._socket.close()  # It may be newer than `close`, and would keep the sidecar alive.
 
+    def _obey(self, directives: Directives) -> None:
+        if self.grant.generation <= directives.exit_generation:
+            log.warning("another trainer of the group has failed; exiting, to restart with it")
+            os._exit(RESTART_EXIT_CODE)  # The main thread may hang in a collective.
+        self.directives = directives
+        if directives.stop and not self._told_to_stop:
+            self._told_to_stop = True
+            self._on_stop()
+
     def _reattach(self) -> None:
         self._socket.close()  # A sidecar that still lives gives the lane only to one connection.
         try:
-            connection, _, arena = self._attach(self.request)
-        except (StagingError, StoreError, ValueError) as error:
+            connection, grant, arena = self._attach(self.request)
+        except (DeltaDeckError, ValueError) as error:
             if not self._closed.is_set():
                 self._set_error(str(error))
                 self._closed.wait(1)
             return
         os.close(arena)
         self._socket, self.connected = connection, True
+        self._obey(grant.directives)
         self._set_error(None)
         self.tell()
 

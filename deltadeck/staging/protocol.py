@@ -1,13 +1,13 @@
 """What a trainer and its sidecar tell each other: notes on slots, and messages on the socket.
 
-The socket only leases lanes and wakes the other side. Nothing is lost if a message is.
+The socket only grants lanes and wakes the other side. Nothing is lost if a message is.
 """
 
 import os
 import select
 import socket
 import struct
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import xxhash
@@ -16,8 +16,10 @@ from deltadeck.errors import StagingError
 from deltadeck.reports import Directives
 from deltadeck.store.format.keys import Point
 
-VERSION = 1
+VERSION = 2
 ARENA_FILE, SOCKET_FILE = "arena", "socket"
+STOPPING_FILE = "stopping"
+"""Made in the staging folder, by a hook of the pod, when the pod begins to terminate."""
 MAX_MESSAGE_BYTES = 1 << 16
 _PEER = struct.Struct("iII")
 
@@ -31,6 +33,8 @@ class ChunkNote(msgspec.Struct, frozen=True, array_like=True, gc=False):
     count: int
     width: int
     sparse: bool
+    first_row: int = 0
+    """In the whole table, the row from which the chunk's rows, or their ids, are counted."""
 
 
 class PartNote(msgspec.Struct, frozen=True, tag=True):
@@ -48,6 +52,8 @@ class CommitNote(msgspec.Struct, frozen=True, tag=True):
     step: int
     stamp: bytes
     """Of the timeline, as it was claimed."""
+    spilled: list[str] = []
+    """Objects that hold the start of a record too large for one slot. The slot holds the rest."""
 
 
 class Attach(msgspec.Struct, frozen=True, tag=True):
@@ -59,33 +65,41 @@ class Attach(msgspec.Struct, frozen=True, tag=True):
     device: str = "cpu"
     generation: int | None = None
     """Set by a trainer that comes back after its sidecar restarted."""
+    ranks: Small = 1
 
 
 class Drain(msgspec.Struct, frozen=True, tag=True):
     """Asks for reports until all that departed trainers left is durable, then a hang-up."""
 
+    environment: dict[str, str] | None = None
+    """The asker's store settings, for a sidecar whose own have stopped working."""
+
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
-    """Rings the bell, with the trainer's figures for the status."""
+    """Wakes the sidecar, and carries the trainer's figures for the status."""
 
     restored_step: int | None = None
     interval_seconds: float | None = None
     stall_seconds: float = 0.0
     dirty_ratio: float = 0.0
     error: str | None = None
+    wanted_arena_bytes: int = 0
 
 
-class Lease(msgspec.Struct, frozen=True, tag=True):
-    """Comes with the arena's file descriptor."""
+class Grant(msgspec.Struct, frozen=True, tag=True):
+    """Gives a trainer its lane. It comes with the arena's file descriptor."""
 
     offset: int
     size: int
+    allocated: int
+    """How much of the lane has memory behind it. The trainer may allocate the rest."""
     generation: int
     directives: Directives
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
     reason: str
+    cause: Literal["staging", "store", "config"] = "staging"
 
 
 class Report(msgspec.Struct, frozen=True, tag=True):
@@ -96,7 +110,7 @@ class Report(msgspec.Struct, frozen=True, tag=True):
 
 Note = PartNote | CommitNote
 Request = Attach | Drain | Progress
-Reply = Lease | Refusal | Report
+Reply = Grant | Refusal | Report
 
 encode = msgspec.msgpack.encode
 decode_note = msgspec.msgpack.Decoder(Note).decode

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from deltadeck.errors import ConfigError
 from deltadeck.log import log
 from deltadeck.reports import Directives
+from deltadeck.staging.arena import Word
+from deltadeck.staging.lane import Lane
 from deltadeck.train.capture.writer import Written
 from deltadeck.units import Interval, parse_interval
 
@@ -32,6 +34,7 @@ class Schedule:
         self._interval = asked
         self._default = DEFAULT_SECONDS
         self._since, self._stall = time.monotonic(), 0.0
+        self._data_bytes = self._last_data_bytes = 0
         self.expected_seconds = self._seconds()
         self.requests = 0
         """How many checkpoints the resource has asked for since we started."""
@@ -82,9 +85,18 @@ class Schedule:
         stats.last_stall_seconds, stats.state_bytes = self._stall, written.state_size
         stats.last_written_bytes = written.size
         stats.written_bytes += written.size
+        self._last_data_bytes = written.size - getattr(written, "record_size", 0)
+        self._data_bytes += self._last_data_bytes
         if periodic or self._seconds():
             self.expected_seconds = self._seconds() or time.monotonic() - self._since
         self.restart()
+
+    def count_metadata(self, lane: Lane) -> None:
+        """Once all is durable, count the commits at their stored size, not as drafted."""
+        stats, words = self.stats, lane.ring.words
+        if stats.checkpoints and not lane.used:
+            stats.written_bytes = self._data_bytes + words[Word.METADATA_BYTES]
+            stats.last_written_bytes = self._last_data_bytes + words[Word.LAST_METADATA_BYTES]
 
     def _seconds(self) -> float | None:
         return self._interval.seconds if self._interval else self._default

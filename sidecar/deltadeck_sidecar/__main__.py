@@ -12,17 +12,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from deltadeck import settings
-from deltadeck.errors import DeltaDeckError, StagingError
-from deltadeck.reports import Directives
-from deltadeck.staging import protocol
+from deltadeck.errors import DeltaDeckError
+from deltadeck.staging import hosts
 from deltadeck.store.backends.uri import open_store
 from deltadeck.units import parse_size
-from deltadeck_sidecar import control
+from deltadeck_sidecar.admission import Admission
+from deltadeck_sidecar.control import Control
 from deltadeck_sidecar.lanes import Lanes
 from deltadeck_sidecar.merges import Merges
+from deltadeck_sidecar.pod import PodFiles
 from deltadeck_sidecar.watcher import Watcher
 
 log = logging.getLogger("deltadeck.sidecar")
@@ -31,6 +32,8 @@ _TICK_SECONDS = 0.25
 _DRAIN_SECONDS = 900.0
 """How long a sidecar whose trainer is gone keeps trying a store that takes nothing."""
 _LAST_MERGE_SECONDS = 20.0
+_THROTTLED_SECONDS = 10.0
+"""How long a throttled request is repeated before the trainer is told. Uploads then try again."""
 
 
 def _arguments() -> argparse.Namespace:
@@ -47,80 +50,82 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def _open_staging(folder: Path) -> tuple[int, socket.socket]:
-    """The arena is reached only through the socket, which any user of the pod may open."""
-    address, listener = folder / protocol.SOCKET_FILE, protocol.new_socket()
-    try:
-        arena = os.open(folder / protocol.ARENA_FILE, os.O_RDWR | os.O_CREAT, 0o600)
-        address.unlink(missing_ok=True)
-        listener.bind(str(address))
-        address.chmod(0o666)
-    except OSError as error:
-        raise StagingError(f"cannot use {folder} for staging: {error}") from error
-    listener.listen()
-    return arena, listener
+class _Sidecar:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        store = open_store(os.environ.get(settings.URI, ""), _THROTTLED_SECONDS)
+        self._pod = PodFiles(args.staging, args.directives) if args.staging else None
+        if self._pod:
+            arena, listener = self._pod.open_staging()
+        else:
+            arena, listener = args.handles[0], socket.socket(fileno=args.handles[1])
+        self._watcher = Watcher(store, self._leads, period=30 if args.parent else 2)
+        self._lanes = Lanes(
+            store, arena, parse_size(args.arena, "--arena"), self._watcher.ring_bell
+        )
+        self._admission = Admission(store, bool(self._pod), os.environ.get(settings.PEER))
+        self._merges = Merges(self._watcher, self._orphaned) if args.parent else None
+        self._tend()
+        self._watcher.start()
+        control = Control(self._lanes, self._admission, None if self._pod else self._restart)
+        threading.Thread(target=control.serve, args=(listener,), daemon=True).start()
+        if args.port:
+            from deltadeck_sidecar import endpoint  # A child sidecar starts sooner without it.
 
+            endpoint.start(args.port, self._lanes, self._watcher, self._admission, args.host)
 
-def _read_directives(path: Path | None, current: Directives) -> Directives:
-    try:
-        text = path.read_bytes().strip() if path and path.exists() else b""
-        return msgspec.json.decode(text or b"{}", type=Directives)
-    except (OSError, msgspec.DecodeError):
-        return current
+    def run(self, signals: queue.SimpleQueue[int]) -> bool:
+        """Serve until told to end. True if all that was handed over is then durable."""
+        while not self._orphaned():
+            with suppress(queue.Empty):
+                signals.get(timeout=_TICK_SECONDS)
+                break
+            self._tend()
+            if self._merges:
+                self._merges.tend()
+        # A signal to the whole job reaches the trainers too, which have a last save to hand over.
+        while self._lanes.attached():
+            self._tend()
+            time.sleep(0.01)
+        drained = self._drain()
+        self._tend()
+        if drained and self._leads():
+            self._watcher.look()
+        if self._merges and self._leads():
+            self._merges.finish(_LAST_MERGE_SECONDS if drained else 0)
+        return drained
 
+    def _leads(self) -> bool:
+        return any(tenant.request.rank == 0 for tenant in self._lanes.tenants.copy().values())
 
-def _drain(lanes: Lanes) -> bool:
-    pending, since = lanes.pending(), time.monotonic()
-    while pending and time.monotonic() - since < _DRAIN_SECONDS:
-        time.sleep(0.01)
-        if (now := lanes.pending()) != pending:
-            pending, since = now, time.monotonic()
-    return not pending
+    def _orphaned(self) -> bool:
+        return bool(self._args.parent) and os.getppid() != self._args.parent
 
+    def _tend(self) -> None:
+        lanes, admission = self._lanes, self._admission
+        if self._pod:
+            lanes.direct(self._pod.directives(lanes.directives))
+            lanes.statuses()  # Notes when each trainer's step last moved.
+            problems = {"refusal": admission.refusal, "probe_error": admission.probe_error}
+            self._pod.report(replace(lanes.stop_report(), **problems))
 
-def _run(args: argparse.Namespace) -> bool:
-    signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # Safe to fill from a handler.
-    signal.signal(signal.SIGTERM, lambda number, _: signals.put(number))
-    store = open_store(os.environ.get(settings.URI, ""))
-    if args.staging:
-        arena, listener = _open_staging(args.staging)
-    else:
-        arena, listener = args.handles[0], socket.socket(fileno=args.handles[1])
+    def _drain(self) -> bool:
+        pending, since = self._lanes.pending(), time.monotonic()
+        while pending and time.monotonic() - since < _DRAIN_SECONDS:
+            time.sleep(0.01)
+            if (now := self._lanes.pending()) != pending:
+                pending, since = now, time.monotonic()
+                self._tend()
+        return not pending
 
-    def leads() -> bool:
-        return any(tenant.request.rank == 0 for tenant in lanes.tenants.copy().values())
-
-    def orphaned() -> bool:
-        return bool(args.parent) and os.getppid() != args.parent
-
-    watcher = Watcher(store, leads, period=30 if args.parent else 2)
-    lanes = Lanes(store, arena, parse_size(args.arena, "--arena"), watcher.ring_bell)
-    lanes.direct(_read_directives(args.directives, lanes.directives))
-    watcher.start()
-    merges = Merges(watcher, orphaned) if args.parent else None
-    threading.Thread(
-        target=control.serve, args=(listener, lanes, not args.staging), daemon=True
-    ).start()
-    if args.port:
-        from deltadeck_sidecar import endpoint  # A child sidecar starts sooner without it.
-
-        endpoint.start(args.port, lanes, watcher, args.host)
-
-    while not orphaned():
-        with suppress(queue.Empty):
-            signals.get(timeout=_TICK_SECONDS)
-            break
-        lanes.direct(_read_directives(args.directives, lanes.directives))
-        lanes.statuses()  # Notes when each trainer's step last moved.
-        if merges:
-            merges.tend()
-    # A signal to the whole job reaches the trainers too, and they have a last save to hand over.
-    while lanes.attached():
-        time.sleep(0.01)
-    drained = _drain(lanes)
-    if merges and leads():
-        merges.finish(_LAST_MERGE_SECONDS if drained else 0)
-    return drained
+    def _restart(self, store_settings: dict[str, str]) -> None:
+        """Become a sidecar with another trainer's settings, which replays the arena and ends."""
+        own = hosts.store_settings()
+        environment = {name: value for name, value in os.environ.items() if name not in own}
+        environment |= store_settings | {settings.URI: own[settings.URI]}
+        log.warning("trying the last checkpoint again, with the next trainer's settings")
+        nobody = "--parent=-1"
+        os.execve(sys.executable, [*sys.orig_argv, nobody], environment)
 
 
 def _die(failure: threading.ExceptHookArgs) -> None:
@@ -130,6 +135,8 @@ def _die(failure: threading.ExceptHookArgs) -> None:
 
 
 def main() -> None:
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # Safe to fill from a handler.
+    signal.signal(signal.SIGTERM, lambda number, _: signals.put(number))
     args = _arguments()
     logging.basicConfig(format="%(name)s: %(message)s")
     log.setLevel(logging.WARNING if args.parent else logging.INFO)
@@ -137,7 +144,7 @@ def main() -> None:
     with suppress(OSError):  # Woken by a trainer, we must not take its core in mid-checkpoint.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
-        drained = _run(args)
+        drained = _Sidecar(args).run(signals)
     except DeltaDeckError as error:
         sys.exit(f"{log.name}: {error}")
     if not drained:

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from deltadeck.staging import protocol
+from deltadeck_sidecar.admission import Admission
 from deltadeck_sidecar.lanes import Lanes
 from deltadeck_sidecar.watcher import Watcher
 
@@ -64,7 +67,7 @@ class _Metrics(Collector):
             )
 
 
-def start(port: int, lanes: Lanes, watcher: Watcher, host: str) -> None:
+def start(port: int, lanes: Lanes, watcher: Watcher, admission: Admission, host: str) -> None:
     registry = CollectorRegistry()
     registry.register(_Metrics(lanes, watcher))
 
@@ -75,8 +78,19 @@ def start(port: int, lanes: Lanes, watcher: Watcher, host: str) -> None:
             if self.path == "/healthz":
                 body, kind = b"ok\n", "text/plain"
             elif self.path == "/status":
-                status = replace(watcher.status, lanes=lanes.statuses())
+                status = replace(
+                    watcher.status,
+                    lanes=lanes.statuses(),
+                    refusal=admission.refusal,
+                    probe_error=admission.probe_error,
+                )
                 body, kind = msgspec.json.encode(status), "application/json"
+            elif self.path == "/detached":  # As a hook, it holds SIGTERM back until the last save.
+                while lanes.attached():
+                    if protocol.hung_up(self.connection):
+                        return
+                    time.sleep(0.05)
+                body, kind = b"ok\n", "text/plain"
             elif self.path == "/metrics":
                 body, kind = generate_latest(registry), CONTENT_TYPE_LATEST
             else:

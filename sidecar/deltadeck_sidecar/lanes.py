@@ -1,4 +1,4 @@
-"""The arena's owner: allocates it, divides it into lanes, and leases those to trainers."""
+"""The arena's owner: allocates it, divides it into lanes, and grants those to trainers."""
 
 import mmap
 import os
@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from deltadeck.errors import StagingError
-from deltadeck.reports import Directives, LaneStatus
+from deltadeck.reports import Directives, LaneStatus, StopReport
 from deltadeck.staging import arena, protocol
-from deltadeck.staging.arena import GENERATION, PAGE, STEP, SUPERSEDED, Ring
-from deltadeck.staging.protocol import Attach, Lease, Progress, Report
+from deltadeck.staging.arena import PAGE, Ring, Word
+from deltadeck.staging.protocol import Attach, Grant, Progress, Report
 from deltadeck.store.backends.interface import Store
 from deltadeck.units import format_size
+from deltadeck_sidecar.budget import UploadBudget
 from deltadeck_sidecar.uploader import Uploader
 
-_LANES, _LEASES = range(2)
+_LANES, _GRANTS = range(2)
 """The words of the arena's header: how it is divided, and the last generation given out."""
 
 
@@ -32,6 +33,9 @@ class Tenant:
     progress: Progress = field(default_factory=Progress)
     step: int = 0
     stepped: float = field(default_factory=time.monotonic)
+    attached: float = field(default_factory=time.monotonic)
+    granted: bool = False
+    """True once its `Grant` has been sent, which no report may overtake."""
 
 
 class Lanes:
@@ -49,7 +53,9 @@ class Lanes:
         self.uploaders: list[Uploader] = []
         self.restores: dict[int, int] = {}
         self._store, self._on_commit = store, on_commit
-        self._memory = memoryview(mmap.mmap(handle, size))
+        self._allocated, self._budget = size, UploadBudget()
+        # A trainer's child gets a longer file, into which the trainer lets its lane grow.
+        self._memory = memoryview(mmap.mmap(handle, os.fstat(handle).st_size))
         self._words = self._memory[:PAGE].cast("Q")
         self._lock = threading.Lock()
         if self._words[_LANES]:
@@ -67,17 +73,11 @@ class Lanes:
         error = next((uploader.error for uploader in left if uploader.error), None)
         return Report(sum(uploader.ring.pending for uploader in left), self.directives, error)
 
-    def lease(self, request: Attach, connection: socket.socket) -> Lease | None:
+    def grant(self, request: Attach, connection: socket.socket) -> Grant | None:
         """Give a trainer its lane. None until the trainers before it have drained."""
-        if request.version != protocol.VERSION:
-            raise StagingError(
-                f"the trainer speaks protocol {request.version} and the sidecar"
-                f" {protocol.VERSION}; install the same deltadeck release in both"
-            )
-        if request.uri != self._store.uri:
-            raise StagingError(f"the sidecar writes to {self._store.uri}, not to {request.uri}")
         if not request.lane < request.lanes:
             raise StagingError(f"there is no lane {request.lane} among {request.lanes}")
+        allocated = arena.lane_size(self._allocated, request.lanes)
         size = arena.lane_size(len(self._memory), request.lanes)
         with self._lock:
             redivide = request.lanes != len(self.uploaders)
@@ -92,16 +92,24 @@ class Lanes:
                     return None
                 if redivide:
                     self._redivide(request.lanes)
-                self._words[_LEASES] += 1
+                self._words[_GRANTS] += 1
                 words = self.uploaders[request.lane].ring.words
-                words[GENERATION], words[STEP], words[SUPERSEDED] = self._words[_LEASES], 0, 0
+                for word in set(Word) - {Word.HEAD, Word.TAIL, Word.LAP_END}:
+                    words[word] = 0
+                words[Word.GENERATION] = self._words[_GRANTS]
             elif redivide or (
-                self.uploaders[request.lane].ring.words[GENERATION] != request.generation
+                self.uploaders[request.lane].ring.words[Word.GENERATION] != request.generation
             ):
                 raise StagingError("the sidecar has given this trainer's lane to another")
             self.tenants[request.lane] = Tenant(request, connection)
-            generation = self.uploaders[request.lane].ring.words[GENERATION]
-        return Lease(PAGE + request.lane * size, size, generation, self.directives)
+            generation = self.uploaders[request.lane].ring.words[Word.GENERATION]
+        return Grant(PAGE + request.lane * size, size, allocated, generation, self.directives)
+
+    def open_reports(self, lane: int) -> None:
+        """Call once the lane's grant is sent. The directives may have changed since it was made."""
+        if tenant := self.tenants.get(lane):
+            tenant.granted = True
+            self._report(lane, False)
 
     def hear(self, lane: int, connection: socket.socket, progress: Progress) -> None:
         with self._lock:
@@ -131,17 +139,27 @@ class Lanes:
         with self._lock:
             return [self._status(lane, tenant) for lane, tenant in sorted(self.tenants.items())]
 
+    def stop_report(self) -> StopReport:
+        """How far the trainers got, and how much of that is stored."""
+        uploaders = self.uploaders
+        steps = [step for u in uploaders if (step := u.ring.step(Word.STEP)) is not None]
+        stored = [u.ring.step(Word.DURABLE_STEP) for u in uploaders]
+        durable = None if None in stored else min((s or 0 for s in stored), default=None)
+        times = [u.durable[1] for u in uploaders if u.durable and u.durable[0].step == durable]
+        return StopReport(max(steps, default=None), durable, max(times, default=None))
+
     def _status(self, lane: int, tenant: Tenant) -> LaneStatus:
         uploader = self.uploaders[lane]
-        if (step := uploader.ring.words[STEP]) != tenant.step:
-            tenant.step, tenant.stepped = step, time.monotonic()
+        words = uploader.ring.words
+        if words[Word.STEP] != tenant.step or words[Word.EVALUATING]:
+            tenant.step, tenant.stepped = words[Word.STEP], time.monotonic()
         durable = uploader.durable
         return LaneStatus(
             lane=lane,
             rank=tenant.request.rank,
             device=tenant.request.device,
             attached=tenant.connection is not None,
-            step=step - 1 if step else None,
+            step=uploader.ring.step(Word.STEP),
             restored_step=tenant.progress.restored_step,
             idle_seconds=time.monotonic() - tenant.stepped,
             interval_seconds=tenant.progress.interval_seconds,
@@ -149,6 +167,10 @@ class Lanes:
             durable_time=durable[1] if durable else None,
             pending_bytes=uploader.ring.pending,
             error=uploader.error or tenant.progress.error,
+            generation=words[Word.GENERATION],
+            attached_seconds=time.monotonic() - tenant.attached,
+            stall_seconds=tenant.progress.stall_seconds,
+            wanted_arena_bytes=tenant.progress.wanted_arena_bytes,
         )
 
     def _holder(self, lane: int) -> socket.socket | None:
@@ -174,6 +196,7 @@ class Lanes:
             Uploader(
                 self._store,
                 Ring(self._memory[PAGE + lane * size :][:size]),
+                self._budget,
                 partial(self._report, lane),
             )
             for lane in range(lanes)
@@ -183,7 +206,7 @@ class Lanes:
         if committed:
             self._on_commit()
         tenant = self.tenants.get(lane)
-        if tenant and (connection := tenant.connection):
+        if tenant and tenant.granted and (connection := tenant.connection):
             uploader = self.uploaders[lane]
             report = Report(uploader.ring.pending, self.directives, uploader.error)
             with suppress(OSError):

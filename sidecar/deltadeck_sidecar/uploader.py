@@ -6,19 +6,23 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import tenacity
 
 from deltadeck.errors import DeltaDeckError, Superseded
 from deltadeck.staging import protocol
-from deltadeck.staging.arena import HEAD, SUPERSEDED, TAIL, Ring, Slot
+from deltadeck.staging.arena import Ring, Slot, Word
 from deltadeck.staging.protocol import CommitNote, Note, PartNote
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog import timeline
-from deltadeck.store.format import extents, keys
+from deltadeck.store.format import extents, keys, records
+from deltadeck_sidecar.budget import UploadBudget
 from deltadeck_sidecar.nans import has_nan
 
 log = logging.getLogger("deltadeck.sidecar")
+
+Result = TypeVar("Result")
 
 _THREADS = 4
 
@@ -26,10 +30,12 @@ _THREADS = 4
 class Uploader:
     """Each lane has its own threads, so a busy one does not hold up the others."""
 
-    def __init__(self, store: Store, ring: Ring, on_change: Callable[[bool], None]) -> None:
+    def __init__(
+        self, store: Store, ring: Ring, budget: UploadBudget, on_change: Callable[[bool], None]
+    ) -> None:
         """`on_change` is called after each slot or failure, with whether it was a commit."""
         self.ring = ring
-        self._store, self._on_change = store, on_change
+        self._store, self._budget, self._on_change = store, budget, on_change
         self._errors: dict[int, str] = {}
         self._nans: set[tuple[int, str]] = set()
         self.durable: tuple[CommitNote, float] | None = None
@@ -42,7 +48,7 @@ class Uploader:
 
     @property
     def error(self) -> str | None:
-        if self.ring.words[SUPERSEDED]:
+        if self.ring.words[Word.SUPERSEDED]:
             return str(timeline.superseded(self._store.uri))
         return next(iter(self._errors.copy().values()), None)
 
@@ -57,13 +63,13 @@ class Uploader:
 
     def _run(self) -> None:
         words = self.ring.words
-        position = words[TAIL]
+        position = words[Word.TAIL]
         queue: deque[tuple[Slot, Note, Future[None] | None]] = deque()
         while True:
             self._bell.clear()
             if self._closed:
                 break
-            while position < words[HEAD]:
+            while position < words[Word.HEAD]:
                 slot = self.ring.read(position)
                 note, upload = protocol.decode_note(slot.note), None
                 if isinstance(note, PartNote):
@@ -80,12 +86,12 @@ class Uploader:
             elif isinstance(note, CommitNote):
                 self._commit(slot, note)
             # Freed only once durable: a restarted sidecar replays this slot.
-            words[TAIL] = slot.end
+            words[Word.TAIL] = slot.end
             self._on_change(upload is None)
         self._pool.shutdown()
 
     def _upload(self, slot: Slot, note: PartNote) -> None:
-        if self.ring.words[SUPERSEDED]:
+        if self.ring.words[Word.SUPERSEDED]:
             return
         point = keys.point_of(note.key)
         for chunk in note.chunks:
@@ -97,26 +103,36 @@ class Uploader:
                 self._persist(slot, self._store.put, keys.nan(point, chunk.table), b"")
                 self._nans.add((point.timeline, chunk.table))
                 log.warning("%s holds NaNs; the checkpoint before them is retained", chunk.table)
-        self._persist(slot, self._store.put, note.key, slot.payload)
+        self._persist(slot, self._put, note.key, slot.payload)
         self.written_bytes += len(slot.payload)
 
+    def _put(self, key: str, data: memoryview) -> None:
+        with self._budget.spending(len(data)):  # For one try, so that a failing lane holds none.
+            self._store.put(key, data)
+
     def _commit(self, slot: Slot, note: CommitNote) -> None:
-        if self.ring.words[SUPERSEDED]:
+        if self.ring.words[Word.SUPERSEDED]:
             return
-        record = bytes(slot.payload)
+        limit = records.MAX_RECORD_BYTES
+        spilled = (self._persist(slot, self._store.get, key, limit) for key in note.spilled)
+        record = b"".join([*spilled, slot.payload])
         try:
-            self._persist(
+            stored = self._persist(
                 slot, timeline.commit, self._store, note.point, note.rank, record, note.stamp
             )
         except Superseded:
             # In the arena and before the slot is freed, so no wait can mistake this for success.
-            self.ring.words[SUPERSEDED] = 1
+            self.ring.words[Word.SUPERSEDED] = 1
             return
+        size = stored or len(record)
+        self.ring.words[Word.METADATA_BYTES] += size
+        self.ring.words[Word.LAST_METADATA_BYTES] = size
         self.durable = note, time.time()
+        self.ring.set_step(Word.DURABLE_STEP, note.step)
         self.checkpoints += 1
-        self.written_bytes += len(record)
+        self.written_bytes += size
 
-    def _persist(self, slot: Slot, write: Callable[..., None], *arguments: object) -> None:
+    def _persist(self, slot: Slot, write: Callable[..., Result], *arguments: object) -> Result:
         """Write until it works. The slot stays meanwhile, which is what holds the trainer back."""
 
         def report(state: tenacity.RetryCallState) -> None:
@@ -127,7 +143,7 @@ class Uploader:
             self._on_change(False)
 
         try:
-            tenacity.Retrying(
+            return tenacity.Retrying(
                 retry=tenacity.retry_if_exception(_passing),
                 wait=tenacity.wait_exponential(0.1, max=2),
                 before_sleep=report,

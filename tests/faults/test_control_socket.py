@@ -11,7 +11,7 @@ import deltadeck
 from deltadeck import settings
 from deltadeck.reports import Directives
 from deltadeck.staging import hosts, protocol
-from deltadeck.staging.protocol import Attach, Drain, Lease, Progress
+from deltadeck.staging.protocol import Attach, Drain, Grant, Progress
 from tests.faults import fuzz
 from tests.faults.processes import PATIENCE, is_gone
 from tests.faults.workload import History, Life, new_state
@@ -50,10 +50,10 @@ def test_nothing_sent_to_the_socket_stops_the_sidecar_or_disturbs_its_trainer(
         talks = [converse(pod, [message() for _ in range(rng.randint(1, 3))]) for _ in range(300)]
         return {type(reply).__name__ for replies in talks for reply in replies}
 
-    assert barrage() >= {"Lease", "Refusal"}
+    assert barrage() >= {"Grant", "Refusal"}
     with Life(folder_uri, history, salt=1) as life:
         life.train(2)
-        assert "Lease" not in barrage()
+        assert "Grant" not in barrage()
         life.train(2)
         life.secure()
     history.audit(folder_uri)
@@ -71,14 +71,14 @@ def test_what_a_dead_trainer_had_still_to_say_does_not_stop_the_sidecar(folder_u
             for _ in range(200):
                 dead.send(protocol.encode(Progress(error="stale")))
         replies = converse(pod, [protocol.encode(Attach(protocol.VERSION, folder_uri))])
-        assert isinstance(replies[0], Lease)
+        assert isinstance(replies[0], Grant)
     assert [lane["error"] for lane in pod.status()["lanes"]] == [None]
 
 
 @pytest.mark.parametrize(
     "reply",
-    [b"\xc1", fuzz.ENDLESS_LIST, protocol.encode(Lease(0, 0, 0, Directives()))],
-    ids=["garbage", "endless list", "lease with no arena"],
+    [b"\xc1", fuzz.ENDLESS_LIST, protocol.encode(Grant(0, 0, 0, 0, Directives()))],
+    ids=["garbage", "endless list", "grant with no arena"],
 )
 def test_a_sidecar_that_talks_nonsense_is_a_staging_error(
     folder_uri, tmp_path_factory, monkeypatch, reply

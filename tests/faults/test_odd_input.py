@@ -154,8 +154,8 @@ def test_every_spelling_of_a_prefix_is_one_store(sample, s3_uri):
 @pytest.mark.parametrize(
     "text",
     [
-        "gs://bucket/run",
-        Path("gs://bucket/run"),
+        "ftp://bucket/run",
+        Path("ftp://bucket/run"),
         "s3:bucket/run",
         "s3://",
         "s3://bucket/../other",

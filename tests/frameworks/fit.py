@@ -11,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from deltadeck import StateError
 from deltadeck.lightning import DeltaCheckpoint
-from deltadeck.train.process import termination
+from deltadeck.train.termination import termination
 from tests.exact import deep_copy
 
 EXAMPLES = torch.utils.data.TensorDataset(torch.arange(48) * 7 % 100, torch.arange(48.0) % 5)

@@ -31,7 +31,7 @@ def stored(tmp_path_factory):
     [
         ({"uri": None}, "no store is given"),
         ({"uri": ""}, "URI is empty"),
-        ({"uri": "gs://bucket/run"}, "gs:// is not a kind of store"),
+        ({"uri": "ftp://bucket/run"}, "ftp:// is not a kind of store"),
         ({"uri": "/proc/deltadeck/run"}, "cannot write to /proc/deltadeck/run"),
         ({"every": 0}, "every is 0"),
         ({"every": 2.5}, "every is 2.5"),

@@ -59,6 +59,7 @@ class _Kind(IntEnum):
     LEAD = 2
     DECIDE = 3
     ASSIGN = 4
+    MEET = 5
 
 
 class _Round(NamedTuple):
@@ -144,17 +145,13 @@ class Ranks:
         """Every rank's result, on every rank. Its traffic is quadratic in ranks."""
         return self.decide(action, list)
 
-    def all_arrive(self, timeout: float) -> bool:
-        """Stands in for one `any`. False if the others train on, are gone, or are not in time."""
-        if self._group is None:
-            return True
-        try:
-            round_ = self._open(_Kind.MAXIMUM, [])
-            round_.work.wait(timedelta(seconds=timeout))
+    def meet(self, timeout: float | None = None) -> None:
+        """Wait for every rank to be closing. Raises if one trains on, is gone, or is late."""
+        if self._group is not None:
+            round_ = self._open(_Kind.MEET, [])
+            if timeout is not None:
+                self._talk(round_.work.wait, timedelta(seconds=max(timeout, 0.001)))
             self._result(round_)
-        except (RuntimeError, DeltaDeckError):
-            return False
-        return True
 
     def verdict(self, ballot: Callable[[], Ballot]) -> Ballot | None:
         """Call at every step. At the steps agreed on, returns the result of the last vote.
