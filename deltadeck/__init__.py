@@ -16,6 +16,7 @@ from deltadeck.errors import (
     StoreError,
     Superseded,
 )
+from deltadeck.train.integrations import dataloader as _dataloader
 
 if TYPE_CHECKING:
     from deltadeck.serve.nn import ServedModel
@@ -48,6 +49,8 @@ _HOMES = {
     "load": ("deltadeck.train.restore.load", "train"),
 }
 """Each lazy name's module, and the extras that it needs."""
+
+_dataloader.protect_workers()
 
 
 def __getattr__(name: str) -> Any:

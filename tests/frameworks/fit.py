@@ -46,6 +46,8 @@ class Recommender(lightning.LightningModule):
         return self.loss(batch)
 
     def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            self.interrupt(self)
         self.log("loss", self.loss(batch), sync_dist=True)
 
     def on_train_epoch_start(self):
@@ -97,6 +99,7 @@ def fit(
     every=1,
     kind=Recommender,
     ckpt_path=None,
+    callback=None,
     **options,
 ):
     """Returns a copy of the final state, and the number of batches that this fit trained on."""
@@ -104,7 +107,7 @@ def fit(
     module = kind(interrupt)
     trainer = lightning.Trainer(
         **{"max_epochs": 3, "accelerator": "cpu", "logger": False, **options},
-        callbacks=[DeltaCheckpoint(uri, every=every)] if uri else [],
+        callbacks=[DeltaCheckpoint(uri, every=every, **callback or {})] if uri else [],
         enable_checkpointing=bool(uri),
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -122,7 +125,7 @@ def _own_share():
 
 
 def _terminate_rank_zero(module):
-    if module.global_rank == 0 and module.global_step == 4:
+    if module.global_rank == 0 and module.global_step == 4 and module.training:
         os.kill(os.getpid(), signal.SIGTERM)
 
 

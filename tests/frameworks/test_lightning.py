@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import deltadeck
+from deltadeck.train.termination import termination
 from tests.exact import assert_same
 from tests.frameworks.fit import EXAMPLES, Crash, Stream, TwoOptimizers, fit
 from tests.minio import free_port
@@ -19,7 +21,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("lig
 
 def crash_after(batches):
     def interrupt(module):
-        if module.batches == batches:
+        if module.batches == batches and module.training:
             raise Crash
 
     return interrupt
@@ -45,6 +47,37 @@ def test_a_fit_that_crashes_within_and_between_epochs_ends_as_an_unbroken_one(po
     assert steps(uri)[-1] == expected[1][1]
 
 
+def terminate_in_validation(module):
+    if not module.training and module.batches:
+        signal.raise_signal(signal.SIGTERM)
+        raise AssertionError("the signal had to wait")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_epochs": 2},
+        {"loader": partial(StatefulDataLoader, Stream(), 8), "max_epochs": 2},
+        {"val_check_interval": 2, "max_steps": 4},
+    ],
+    ids=["shuffled", "accumulating", "stream", "max_steps"],
+)
+def test_sigterm_in_each_validation_exits_at_once_and_loses_no_batch(pod, folder_uri, options):
+    expected, _ = fit(None, **options)
+    for seed in range(9):
+        try:
+            result, batches = fit(
+                folder_uri, terminate_in_validation, seed=seed, every=99, **options
+            )
+            break
+        except SystemExit as stop:
+            assert stop.code == 143
+            termination.reset()  # As a new process would find it.
+    assert seed > 1 and batches == 0
+    assert_same(result, expected)
+
+
 def test_a_finished_fit_trains_no_more_and_a_longer_one_goes_on_from_it(pod, folder_uri):
     fit(folder_uri, max_steps=4, every=100)
     ended, _ = fit(folder_uri, seed=1, max_epochs=2, every=100)
@@ -52,12 +85,12 @@ def test_a_finished_fit_trains_no_more_and_a_longer_one_goes_on_from_it(pod, fol
     assert batches == 0
     assert_same(again, ended)
     assert_same(fit(folder_uri, seed=3, every=100), (fit(None)[0], 6))
-    assert steps(folder_uri) == [4, 12, 18]
+    assert steps(folder_uri) == [4, 6, 12, 18]
 
 
 def test_a_fit_stopped_amid_accumulation_keeps_its_gradients(pod, folder_uri):
     def stop(module):
-        module.trainer.should_stop = module.batches == 3
+        module.trainer.should_stop |= module.batches == 3 and module.training
 
     options = {"accumulate_grad_batches": 3, "val_check_interval": 2}
     fit(folder_uri, stop, every=100, **options)
@@ -73,7 +106,7 @@ def test_a_fit_with_two_manual_optimizers_resumes_exactly(pod, folder_uri):
 
 def test_ckpt_path_counts_only_while_the_store_is_empty(pod, folder_uri, tmp_path):
     def save(module):
-        if module.batches == 6:
+        if module.batches == 6 and module.training:
             module.trainer.save_checkpoint(file)
 
     file = tmp_path / "start.ckpt"

@@ -1,0 +1,1 @@
+"""What steps into Lightning's internals. The callback itself is `deltadeck.lightning`."""
