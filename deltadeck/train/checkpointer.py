@@ -210,6 +210,8 @@ class Checkpointer:
         self._ending.attachment = attachment.attach(store, size, device, ranks, self._timeout)
         lane = self._ending.attachment.lane
         cleanup.callback(scanner.close)
+        lane.before_resize = scanner.engines.unpin
+        ranks.each(lambda: scanner.engines.prepare(state.adapters.values(), lane.memory))
         if track == "lookups":
             scanner.guide = Lookups(state.models(), ranks.count > 1, cleanup)
         schedule = Schedule(interval, lane.link.directives, self._stats)

@@ -88,7 +88,8 @@ class Pacer:
         """Try to capture this step, as `Writer.checkpoint` does."""
         self._vote_is_stale = True
         with self._stalling():
-            written = self._writer.checkpoint(self._values, step, keep or self._keep_next, timeout)
+            keep = keep or self._keep_next
+            written = self._writer.checkpoint(self._values, step, keep, timeout, metrics)
         if written:
             if self._failure:
                 log.warning("checkpoints are being made again")
@@ -140,7 +141,9 @@ class Pacer:
 
     @contextmanager
     def _stalling(self) -> Iterator[None]:
-        started = time.perf_counter()
+        engines = self._scanner.engines
+        # Waiting for the kernels that training has queued is no cost of ours.
+        started = time.perf_counter() - engines.waited_seconds
         try:
             with collector_paused():
                 yield
@@ -148,7 +151,7 @@ class Pacer:
             self._lane.link.tell(error=_describe(error))
             raise
         finally:
-            self._schedule.charge(time.perf_counter() - started)
+            self._schedule.charge(time.perf_counter() - engines.waited_seconds - started)
 
 
 def _describe(error: Exception) -> str:

@@ -85,7 +85,7 @@ class Schedule:
         stats.last_stall_seconds, stats.state_bytes = self._stall, written.state_size
         stats.last_written_bytes = written.size
         stats.written_bytes += written.size
-        self._last_data_bytes = written.size - getattr(written, "record_size", 0)
+        self._last_data_bytes = written.size - written.record_size
         self._data_bytes += self._last_data_bytes
         if periodic or self._seconds():
             self.expected_seconds = self._seconds() or time.monotonic() - self._since

@@ -60,7 +60,8 @@ def test_the_sidecar_drains_before_it_exits(pod, folder_uri):
 def test_the_resource_sets_the_interval_suspends_and_asks_for_a_save(pod, folder_uri):
     def direct(**directives):
         pod.directives.write_text(json.dumps(directives))
-        eventually(lambda: ckpt._saver.lane.link.directives.save_request == directives["save_request"])
+        link = ckpt._saver.lane.link
+        eventually(lambda: link.directives.save_request == directives["save_request"])
 
     pod.directives.write_text('{"every": "3", "save_request": "old"}')
     with deltadeck.Checkpointer(build(), every=1) as ckpt:

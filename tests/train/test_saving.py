@@ -42,7 +42,7 @@ def test_the_default_interval_stretches_and_names_the_cause(caplog):
     schedule = Schedule(None, Directives(), Stats())
     for _ in range(2):
         schedule.charge(3.0)
-        schedule.record(Written(10, 10, ("model.users.weight", 1.0)), periodic=True)
+        schedule.record(Written(10, 10, 0, {"model.users.weight": (10, 10)}), periodic=True)
     assert schedule.expected_seconds == pytest.approx(100)
     (warning,) = [r.message for r in caplog.records if r.levelno == logging.WARNING]
     assert "100% of model.users.weight" in warning and "AdamW" in warning
