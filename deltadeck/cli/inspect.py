@@ -66,7 +66,7 @@ def _report(catalog: Catalog, step: int | None) -> Report:
         len(manifest.ranks),
         checkpoint.size,
         sum(table.restore_bytes for table in tables),
-        len(layers.objects_of(manifest)),
+        len(manifest.objects()),
         sorted(tables, key=lambda table: -table.bytes),
     )
 

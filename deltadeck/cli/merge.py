@@ -8,6 +8,7 @@ import typer
 
 from deltadeck.cli.options import Json, Uri
 from deltadeck.errors import ConfigError, DeltaDeckError
+from deltadeck.merge.due import DEFAULT_BOUND
 from deltadeck.reports import MergeReport
 from deltadeck.store.backends.uri import open_store
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
@@ -23,10 +24,18 @@ _Option = typer.Option
 def merge(
     uri: Uri,
     dry_run: Annotated[bool, _Option("--dry-run", help="Print the plan and why.")] = False,
-    bound: Annotated[float, _Option(help="What a restore may read, in model sizes.")] = 1.5,
+    bound: Annotated[
+        float, _Option(help="What a restore may read, in model sizes.")
+    ] = DEFAULT_BOUND,
     keep_last: Annotated[int | None, _Option(help="Retain the newest N checkpoints.")] = None,
     keep_every: Annotated[str | None, _Option(help="Retain one in each such period.")] = None,
     keep_for: Annotated[str | None, _Option(help="Retain them up to this age.")] = None,
+    keep_best: Annotated[int | None, _Option(help="Retain the best N by a metric.")] = None,
+    by: Annotated[str | None, _Option(help="That metric's name.")] = None,
+    mode: Annotated[str | None, _Option(help="Whether its `max` or its `min` is best.")] = None,
+    upgrade: Annotated[
+        bool, _Option("--upgrade", help="Convert a store of format 1, and shut out its writers.")
+    ] = False,
     grace: Annotated[str, _Option(help="How long unneeded objects stay for readers.")] = "10m",
     collect: Annotated[bool, _Option(help="Apply retention, and delete garbage.")] = True,
     memory: Annotated[str, _Option(help="The memory to stay within.")] = "512Mi",
@@ -48,6 +57,7 @@ def merge(
 
     try:
         keeps = {"keep_last": keep_last, "keep_every": keep_every, "keep_for": keep_for}
+        keeps |= {"keep_best": keep_best, "by": by, "mode": mode}
         given = {name: value for name, value in keeps.items() if value is not None}
         options = run.Options(
             bound=Bound(reads=bound),
@@ -55,6 +65,7 @@ def merge(
             grace=parse_duration(grace, "--grace"),
             collect=collect,
             memory=parse_size(memory, "--memory"),
+            upgrade=upgrade,
             workers=workers,
             index=index if workers > 1 else 0,
         )
@@ -89,21 +100,22 @@ def _summary(report: MergeReport) -> str:
 
 
 def _explain(catalog: Catalog, options: "Options") -> list[str]:
-    from deltadeck.merge import settle, tasks
+    from deltadeck.merge import retention, tasks
     from deltadeck.store.format import layers
 
-    head = catalog.find()
-    manifest = catalog.manifest(head.point)
-    reads = sum(layers.stored_size(s.box, s.chunks) for s in layers.stored_shards(manifest))
+    catalog.assume(options.retention)
+    head, reads, folds = catalog.find(), 0, []
+    for rank, shards, found in tasks.folds(catalog.store, head, options.bound):
+        reads += sum(layers.stored_size(shard.box, shard.chunks) for shard in shards)
+        folds += [
+            f"{shards[n].name} (rank {rank}), writing {format_size(fold.writes)}: {fold.reason}"
+            for n, fold in found.items()
+        ]
     lines = [
         f"A restore of step {head.step} reads {format_size(reads)}, which is"
-        f" {reads / max(head.size, 1):.2f} model sizes; the bound is {options.bound.reads:g}."
+        f" {reads / max(head.size, 1):.2f} model sizes; the bound is {options.bound.reads:g}.",
+        *(folds or ["Every table is within the bound, so nothing is folded."]),
     ]
-    for rank, number, fold in tasks.folds(catalog.store, manifest, options.bound):
-        name = manifest.ranks[rank].shards[number].name
-        lines.append(f"{name} (rank {rank}), writing {format_size(fold.writes)}: {fold.reason}")
-    if len(lines) == 1:
-        lines.append("Every table is within the bound, so nothing is folded.")
-    dropped = settle.judge(catalog, head.point, options.retention, options.collect).dropped
+    dropped = retention.apply_retention(catalog, head.point, options.collect).dropped
     steps = ", ".join(str(checkpoint.step) for checkpoint in dropped)
     return [*lines, f"Retention drops steps {steps}." if dropped else "Retention drops nothing."]

@@ -1,6 +1,6 @@
 """Carries out one task of a merge. It only adds objects; nothing reads them until the ledger."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from more_itertools import repeatfunc
@@ -11,7 +11,7 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import keys, layers
 from deltadeck.store.format.geometry import RANGE_BLOCKS, Box, Cut, cut_chunks
 from deltadeck.store.format.keys import Point
-from deltadeck.store.format.records import Chunk, Manifest, Shard
+from deltadeck.store.format.records import Chunk, Shard
 from deltadeck.store.io import reader
 from deltadeck.store.io.packer import Packer
 from deltadeck.store.io.sinks import ArraySink, Index, Matrix
@@ -35,14 +35,14 @@ class _Range(ArraySink):
 
 
 def run_task(
-    store: Store, manifest: Manifest, task: list[Unit], point: Point, version: int
+    store: Store, shards: Sequence[Shard], units: list[Unit], point: Point, version: int
 ) -> Receipt:
     def box_of(unit: Unit) -> Box:
-        return unit.shard_in(manifest).box.range(unit.range)
+        return shards[unit.shard].box.range(unit.range)
 
     output, outputs = Packer(store, repeatfunc(keys.merged, None, point, version)), []
-    for window in windows(task, box_of):
-        work = [(u, u.shard_in(manifest), _Range(matrix, box_of(u))) for u, matrix in window]
+    for window in windows(units, box_of):
+        work = [(u, shards[u.shard], _Range(matrix, box_of(u))) for u, matrix in window]
         requests = [reader.Request(s.box, _inputs(unit, s), sink) for unit, s, sink in work]
         reader.read(store, requests, threads=_READERS)
         for unit, shard, sink in work:

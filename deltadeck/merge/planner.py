@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from deltadeck.errors import ConfigError
+from deltadeck.merge.due import DEFAULT_BOUND
 from deltadeck.units import format_size
 
 _Floats = npt.NDArray[np.float64]
@@ -48,7 +49,7 @@ class Stack:
 class Bound:
     """The most that a restore may read."""
 
-    reads: float = 1.5
+    reads: float = DEFAULT_BOUND
     """In model sizes, the base included."""
     layers: int = 64
     """Delta layers, which bounds the number of objects."""

@@ -20,12 +20,26 @@ _SMALL_BYTES = 256 << 10
 """Asking for the ids of a shard this small costs more than rewriting it."""
 
 
-def measure(store: Store, shard: Shard) -> Stack:
-    box, deltas = shard.box, layers.deltas(shard)
+class Stacks:
+    """Measures shards. Those of one table are taken to overlap alike, so ids are read of one."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._shares: dict[tuple[str, int], list[float]] = {}
+
+    def measure(self, shard: Shard) -> Stack:
+        deltas = layers.deltas(shard)
+        if shard.box.size <= _SMALL_BYTES:
+            return _stack(shard, deltas, [1.0] * len(deltas))
+        if (kind := (shard.name, len(deltas))) not in self._shares:
+            self._shares[kind] = _distinct_shares(self._store, shard.box, deltas)
+        return _stack(shard, deltas, self._shares[kind])
+
+
+def _stack(shard: Shard, deltas: list[list[Chunk]], shares: list[float]) -> Stack:
+    box = shard.box
     sizes = [layers.stored_size(box, layer) for layer in deltas]
     totals = list(accumulate(reversed(sizes)))[::-1]
-    shares = _distinct_shares(store, box, deltas) if box.size > _SMALL_BYTES else [1.0] * len(sizes)
-
     seqs = [keys.point_of(layer[0].object).seq for layer in deltas]
     dense = (keys.point_of(chunk.object).seq for chunk in shard.chunks if not chunk.sparse)
     based = Counter(seq for seq in dense if seq < seqs[0]).most_common(1)
@@ -66,7 +80,7 @@ def _distinct_shares(store: Store, box: Box, deltas: list[list[Chunk]]) -> list[
             for depth in reversed(range(len(deltas))):
                 chunks = [c for c in deltas[depth] if c.start // box.range_rows == index]
                 for ids in pool.map(lambda chunk: reader.read_ids(store, box, chunk), chunks):
-                    ids -= index * box.range_rows
+                    ids = ids[ids < box.rows] - index * box.range_rows  # It may have shrunk.
                     distinct[: depth + 1] += weight * np.count_nonzero(~seen[ids])
                     total[: depth + 1] += weight * len(ids)
                     seen[ids] = True

@@ -1,4 +1,4 @@
-"""Follows the store's catalog for the status, and so knows when a merge is due."""
+"""Follows the store's catalog: it stores the roots, fills the status, and knows when to merge."""
 
 import threading
 import time
@@ -7,21 +7,30 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from deltadeck.errors import DeltaDeckError
-from deltadeck.merge.due import merge_due
+from deltadeck.merge import summary
+from deltadeck.merge.due import backlog_of, merge_due
 from deltadeck.reports import SidecarStatus
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
-from deltadeck.store.format import layers
 
 _BUSY_SHARE = 0.05
 """The share of time that looking may take: it competes with training for the CPU."""
+_AWAIT_SECONDS = 0.5
+_STEPS = 10_000
 
 
 class Watcher:
-    def __init__(self, store: Store, wanted: Callable[[], bool], period: float) -> None:
+    def __init__(
+        self,
+        store: Store,
+        wanted: Callable[[], bool],
+        period: float,
+        bound: Callable[[], float | None] = lambda: None,
+    ) -> None:
         """Looks after each commit, and every `period` seconds, whenever `wanted()`."""
         self.status = SidecarStatus()
         self._store, self._wanted, self._period = store, wanted, period
+        self._bound = bound
         self._catalog: Catalog | None = None
         self._lock = threading.Lock()
         self._bell = threading.Event()
@@ -42,7 +51,8 @@ class Watcher:
 
     def _run(self) -> None:
         while True:
-            self._bell.wait(self._period)
+            awaiting = self._catalog and self._catalog.incomplete  # No bell rings for other pods.
+            self._bell.wait(min(self._period, _AWAIT_SECONDS) if awaiting else self._period)
             self._bell.clear()
             started = time.thread_time()
             if self._wanted():
@@ -53,14 +63,18 @@ class Watcher:
         self._catalog = catalog
         if catalog.head is None:
             return SidecarStatus()
-        head = catalog.checkpoint(catalog.head)
-        shards = list(layers.stored_shards(catalog.manifest(head.point)))
-        chain = sum(layers.stored_size(shard.box, shard.chunks) for shard in shards)
+        head, backlog = catalog.find(), backlog_of(catalog)
+        writable = not catalog.found.legacy
+        if writable:
+            catalog.publish_roots()
         return SidecarStatus(
             last_step=head.step,
             last_time=head.time,
-            merge_due=merge_due(shards, len(catalog.fresh)),
-            merge_bytes=chain,
+            merge_due=writable and merge_due(backlog, self._bound()),
+            merge_bytes=backlog.size + backlog.deltas,
             model_bytes=head.size,
-            chain_bytes=chain,
+            chain_bytes=backlog.size + backlog.deltas,
+            checkpoints=summary.newest_checkpoints(catalog),
+            steps=[checkpoint.step for checkpoint in catalog.lineage()[-_STEPS:]],
+            stored_bytes=summary.stored_bytes(catalog),
         )

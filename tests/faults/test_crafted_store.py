@@ -8,27 +8,18 @@ from msgspec.structs import replace
 
 import deltadeck
 from deltadeck.merge import collection, run
+from deltadeck.merge.collection import GarbageList
 from deltadeck.store.catalog import timeline
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.format import keys, nodes, records
 from deltadeck.store.format.nodes import Blob, TaggedValue
-from deltadeck.store.format.records import Commit, Ledger
 from tests.faults import fuzz
 from tests.faults.crashes import EAGER
 from tests.faults.damage import restored
+from tests.faults.forging import edit, edit_head
 from tests.faults.processes import Process
 
 HUGE = TaggedValue("range", [0, 1 << 40, 1])
-
-
-def edit(store, key, kind, change):
-    store.put(key, records.encode(key, change(records.fetch(store, key, kind))))
-
-
-def edit_head(store, change):
-    """Change the state that the newest commit holds."""
-    key = keys.commit(Catalog(store).head, 0)
-    edit(store, key, Commit, lambda commit: replace(commit, state=change(commit.state)))
 
 
 def add_value(store, node):
@@ -104,18 +95,19 @@ def test_a_shape_that_the_stored_rows_do_not_fill_is_never_allocated(sample, fol
 
 def test_a_list_that_announces_billions_of_items_is_refused(sample, folder_uri):
     store = sample.copy_to(folder_uri)
-    fuzz.forge(store, keys.ledger(1), b"\x81\xabcheckpoints" + fuzz.ENDLESS_LIST)
-    assert keys.ledger(1) in refusal(folder_uri)
+    key = keys.ledger(Catalog(store).found.number)
+    fuzz.forge(store, key, b"\x81\xa9timelines" + fuzz.ENDLESS_LIST)
+    assert key in refusal(folder_uri)
 
 
 def test_a_newer_format_version_is_refused_by_name(sample, folder_uri, monkeypatch):
     store = sample.copy_to(folder_uri)
     with monkeypatch.context() as patch:
-        patch.setattr(records, "FORMAT_VERSION", 2)
-        fuzz.forge(store, keys.ledger(2), b"anything")
+        patch.setattr(records, "FORMAT_VERSION", 3)
+        fuzz.forge(store, keys.ledger(9), b"anything")
     before = sorted(Path(folder_uri).rglob("*"))
     for action in (lambda: restored(folder_uri), lambda: run.merge(store, EAGER)):
-        with pytest.raises(deltadeck.StoreError, match=r"format version 2.*upgrade deltadeck"):
+        with pytest.raises(deltadeck.StoreError, match=r"format version 3.*upgrade deltadeck"):
             action()
     assert sorted(Path(folder_uri).rglob("*")) == before
 
@@ -124,7 +116,8 @@ def test_names_that_lead_outside_the_prefix_are_neither_read_nor_deleted(sample,
     victim, store = (sample.copy_to(f"{tmp_path}/{name}") for name in ("victim", "crafted"))
     outside = [f"objects/../../victim/{key}" for key in sample.objects]
     outside += [f"{victim.uri}/{key}" for key in sample.objects]
-    edit(store, keys.ledger(1), Ledger, lambda old: replace(old, garbage=dict.fromkeys(outside, 0)))
+    for entry in Catalog(store).ledger.garbage:
+        edit(store, entry.key, GarbageList, lambda _: GarbageList(outside))
 
     def lead_outside(state):
         table, *others = state.shards
@@ -150,11 +143,11 @@ def test_a_folder_that_is_a_link_is_neither_read_nor_emptied(sample, tmp_path):
 
 @pytest.mark.parametrize("kind", ["link", "pipe"])
 def test_an_object_that_is_no_plain_file_is_not_read(sample, folder_uri, kind):
-    sample.copy_to(folder_uri)
-    path = Path(folder_uri, keys.ledger(1))
+    key = keys.ledger(Catalog(sample.copy_to(folder_uri)).found.number)
+    path = Path(folder_uri, key)
     path.unlink()
     if kind == "link":
-        path.symlink_to(sample.folder / keys.ledger(1))
+        path.symlink_to(sample.folder / key)
     else:
         os.mkfifo(path)
     assert f"{path} is a link or" in refusal(folder_uri)

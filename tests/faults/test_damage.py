@@ -12,13 +12,13 @@ from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.format import keys, records
 from tests.faults.crashes import EAGER
 from tests.faults.damage import damage_drill, verify
-from tests.faults.operations import litter
+from tests.faults.litter import litter
 from tests.faults.workload import History, Life, listed_steps
 from tests.programs import cli
 
 
 def newest(store, folder):
-    return max(key for key in store.list(folder) if keys.stem(key) == key and "-" in key)
+    return max(key for key in store.list(folder) if keys.OBJECT.fullmatch(key))
 
 
 def test_damage_gives_the_exact_state_or_names_the_object_and_the_way_out(sample, folder_uri):
@@ -46,7 +46,9 @@ def test_a_run_that_goes_back_past_damage_lists_merges_and_verifies_again(
     if kind == "manifest":
         run.merge(store, EAGER)
     head = Catalog(store).find()
-    key = {"commit": keys.commit(head.point, 0), "manifest": head.manifest}.get(kind)
+    key = {"commit": keys.commit(head.point, 0), "manifest": keys.index(head.base or "", 0)}.get(
+        kind
+    )
     store.put(key or newest(store, keys.OBJECTS), b"rot")
     with suppress(deltadeck.Damaged):  # A merge that meets damaged rows leaves its plan behind.
         run.merge(store, run.Options(bound=Bound(reads=1)))

@@ -9,13 +9,14 @@ import torch
 
 import deltadeck
 from deltadeck import Retention
-from deltadeck.merge import stacks
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.run import Options, merge
+from deltadeck.merge.stacks import Stacks
 from deltadeck.store.backends.uri import open_store
 from deltadeck.store.catalog.catalog import Catalog
-from deltadeck.store.format import layers
+from deltadeck.store.format import keys, layers
 from tests.exact import assert_same
+from tests.faults.litter import litter
 from tests.programs import eventually, steps
 
 NEWEST = Retention(keep_last=1, keep_for="0s")
@@ -37,8 +38,13 @@ def head_shard(store):
     return catalog.manifest(catalog.head).ranks[0].shards[0]
 
 
+def data_objects(store):
+    return set(filter(keys.OBJECT.fullmatch, store.list("objects")))
+
+
 def files(uri):
-    return {path.relative_to(uri) for path in Path(uri).rglob("*") if path.is_file()}
+    found = (path for path in Path(uri).rglob("*") if path.is_file() and "root-" not in path.name)
+    return {path.relative_to(uri) for path in found}
 
 
 def test_workers_split_the_ranges_and_rewrite_no_untouched_block(pod, folder_uri):
@@ -61,7 +67,7 @@ def test_hot_rows_fold_with_each_other_and_never_revive_overwritten_ones(pod, fo
     table, store = torch.rand(4 * 8192, 128), open_store(folder_uri)
     hot = torch.arange(0, len(table), 8)
     write(table, [[], *[hot] * 5, slice(8192, 16384), hot[:100]])
-    stack = stacks.measure(store, head_shard(store))
+    stack = Stacks(store).measure(head_shard(store))
     assert stack.layers[0].union == pytest.approx(len(hot) * 516, rel=0.01)
 
     report = merge(store, Options())
@@ -78,7 +84,7 @@ def test_merges_that_run_at_once_do_no_harm(uri):
         reports = list(pool.map(lambda _: merge(store, options), range(3)))
     assert any(report.published for report in reports)
     merge(store, Options(grace=0))
-    assert len(store.list("objects")) == 2
+    assert not litter(store) and len(data_objects(store)) == 1
     assert_same(deltadeck.load(uri), {"table": table})
 
 
@@ -99,7 +105,7 @@ def test_garbage_waits_out_its_grace_and_only_ours_is_deleted(pod, folder_uri):
     report = merge(store, Options(grace=0))
     assert (report.published, report.collect_after) == (False, None)
     assert {*foreign, uploading} <= files(folder_uri) and orphan not in files(folder_uri)
-    assert len(store.list("objects")) == 4
+    assert litter(store) == {"objects/cat.png", str(uploading)}
     assert_same(deltadeck.load(folder_uri), {"table": table})
 
 

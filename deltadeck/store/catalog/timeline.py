@@ -1,25 +1,25 @@
 """Becoming a store's writer, committing to it, and learning that another has taken over."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from types import EllipsisType
 
-from deltadeck.errors import Damaged, NoCheckpoint, StoreError, Superseded
+from msgspec.structs import replace
+
+from deltadeck.errors import Damaged, NoCheckpoint, StateError, StoreError, Superseded
+from deltadeck.log import log
 from deltadeck.store.backends.interface import Missing, Store
+from deltadeck.store.backends.probe import PROBE
+from deltadeck.store.catalog import ledgers, roots
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
-from deltadeck.store.format import keys, layers, records
+from deltadeck.store.catalog.commits import CommitEncoder
+from deltadeck.store.catalog.manifest import Manifest
+from deltadeck.store.format import keys, ledger, records
 from deltadeck.store.format.keys import Point
+from deltadeck.store.format.ledger import Ledger, Timeline
 from deltadeck.store.format.policy import Retention
-from deltadeck.store.format.records import Manifest, Timeline
-
-
-def probe(store: Store) -> None:
-    """Fail now if the store cannot be written, or if two writers could both claim it."""
-    store.prepare()
-    if all(store.create(keys.PROBE, secrets.token_bytes(16)) for _ in range(2)):
-        raise StoreError(
-            f"{store.uri} ignores conditional writes (If-None-Match), which keep two writers"
-            " apart; use a store that honours them"
-        )
+from deltadeck.store.format.records import Checkpoint, Commit
 
 
 @dataclass(frozen=True)
@@ -38,73 +38,151 @@ def claim(
     ranks: int,
     retention: Retention | None = None,
     rollback: tuple[str, int] | None = None,
+    assumed: Point | EllipsisType | None = ...,
 ) -> Claim:
-    """Start a timeline at `fork`. From now on every older writer is superseded."""
+    """Start a timeline at `fork`. From now on every older writer is superseded.
 
-    def forked(catalog: Catalog) -> tuple[Catalog, Manifest | None]:
-        try:
-            return catalog, catalog.manifest(fork) if fork else None
-        except NoCheckpoint:
-            return catalog, None
+    `assumed` is the newest checkpoint that the restore saw, or None if that saw an empty store.
+    """
 
-    taken = 0
-    while True:
-        catalog, manifest = with_catalog(store, forked)
-        parent = catalog.timeline(fork.timeline) if fork else None
-        pins = layers.objects_of(manifest) if manifest else set()
-        timeline = Timeline(
-            nonce=secrets.token_hex(16),
-            ranks=ranks,
-            ancestors=[*parent.ancestors, fork] if parent and fork else [],
-            pins=sorted(pins),
-            rollbacks=(parent.rollbacks if parent else []) + ([rollback] if rollback else []),
-            retention=retention,
+    def check(catalog: Catalog) -> None:
+        if assumed is None and catalog.head:
+            raise StateError(
+                f"{store.uri} was empty when this trainer restored, and now holds step"
+                f" {catalog.find().step}; start again to go on from there, or use another store"
+            )
+
+    def start(catalog: Catalog) -> tuple[Timeline | None, Catalog]:
+        check(catalog)
+        old = catalog.ledger
+        if old.timelines and old.timelines[-1].number >= number:
+            return None, catalog  # A later trainer has started already, so this one is superseded.
+        line = Timeline(
+            number, ranks, fork, [rollback] if rollback else [], pin=_pin(catalog, fork)
         )
-        number = max(catalog.timelines, default=0) + 1
-        key = keys.timeline(number)
-        if not keys.TIMELINE.fullmatch(key):
-            raise Damaged(f"{store.uri} has used up its timeline numbers; use another store")
-        if number == taken:
-            raise StoreError(f"{store.uri} holds {key} but does not list it; try again")
-        record = records.encode(key, timeline)
-        if records.publish(store, key, record):
-            break
-        taken = number
-    # A merge publishes, then looks for pins, then deletes. So either it sees ours, or we see
-    # here that it has given the objects up.
-    _, now = with_catalog(store, forked, catalog)
-    safe = now is not None and pins <= layers.objects_of(now)
-    first = Point(number, timeline.first_seq)
-    return Claim(first, manifest if safe else None, records.stamp_of(record))
+        timelines = [*_ended(catalog), line]
+        run, policy = old.run or secrets.token_hex(16), retention or old.retention
+        new = replace(old, run=run, timelines=timelines, retention=policy)
+        return (
+            (line, catalog) if ledgers.append(store, catalog.found, new) else start(Catalog(store))
+        )
+
+    catalog = Catalog(store)
+    check(catalog)
+    # First the older writers are shut out. So all that they acknowledged is there to be found.
+    number, stamp = _shut_out(catalog, ranks)
+    line, catalog = with_catalog(store, start)
+    if assumed not in (..., catalog.head):
+        log.warning(
+            "another trainer has stored checkpoints in %s since this one restored. It is stopped,"
+            " and `deltadeck ls --all` shows them for a week",
+            store.uri,
+        )
+    first = Point(number, fork.seq + 1 if fork else 1)
+    return Claim(first, _readable(store, line.pin) if line else None, stamp)
 
 
-def commit(store: Store, point: Point, rank: int, record: bytes, stamp: bytes) -> None:
-    """Write a rank's commit. It counts as acknowledged only if this returns."""
-    successor = keys.timeline(point.timeline + 1)
-    if (
-        not _stands(store, keys.timeline(point.timeline), stamp)
-        or store.exists(successor)
-        or not records.publish(store, keys.commit(point, rank), record)
-        or store.exists(successor)
-    ):
+def upgrade(store: Store) -> None:
+    """Convert a store of format 1, and shut out the trainers and merges of its release."""
+    while (catalog := Catalog(store)).found.legacy:
+        _shut_out(catalog, 1)
+        found = Catalog(store).found
+        if found.legacy:
+            ledgers.append(store, found, found.ledger)
+
+
+def commit(
+    store: Store,
+    point: Point,
+    rank: int,
+    record: bytes,
+    stamp: bytes,
+    encoder: CommitEncoder | None = None,
+) -> int:
+    """Store a rank's commit, and return its bytes. It is acknowledged only if this returns."""
+    key, encoder = keys.commit(point, rank), encoder or CommitEncoder()
+    ranks = _standing_claim(store, point.timeline, stamp).ranks
+    draft, follows = (
+        records.decode(store.uri, key, record, Commit),
+        encoder.follows(stamp, point, rank),
+    )
+    index, size = encoder.encode(store, stamp, point, rank, draft)
+    assert index.totals
+    totals = replace(index.totals, written=index.totals.written + size)
+    data = records.encode(key, replace(index, totals=totals), compress=True)
+    # If it is there in other bytes, the sidecar before this one wrote it and was killed.
+    created = store.create(key, data)
+    # In this order, since merges delete old claims from the oldest on.
+    if store.exists(keys.timeline(point.timeline + 1)):
         raise superseded(store.uri)
-
-
-def _stands(store: Store, key: str, stamp: bytes) -> bool:
-    """False if the store has been emptied, and a new run has started in it."""
-    try:
-        if records.fetch_stamp(store, key) == stamp:
-            return True
-        records.fetch(store, key, Timeline)  # Damage is reported as such.
-    except Missing:
-        if store.exists(key + keys.SEEN) or not store.exists(keys.PROBE):
-            raise StoreError(
-                f"{store.uri} has lost this run's earlier checkpoints; start it again"
-            ) from None
-    return False
+    _standing_claim(store, point.timeline, stamp)
+    if ranks == 1:
+        roots.publish(store, point, replace(totals, written=totals.written + len(data)))
+    # A commit that is replayed after its merge is garbage, and so are the schemas that it names.
+    encoder.settle(created and (follows or ledgers.find(store).ledger.frontier < point))
+    return size + len(data)
 
 
 def superseded(uri: str) -> Superseded:
     return Superseded(
         f"another trainer has taken over {uri}; stop this one, or give it a store of its own"
     )
+
+
+def _shut_out(catalog: Catalog, ranks: int) -> tuple[int, bytes]:
+    """Claim the next timeline's number. Returns that, and the stamp of the claim."""
+    store, found = catalog.store, catalog.found
+    while found.legacy and not found.fenced:
+        # Format 1's merges and new trainers cannot read this, so they stop.
+        ledgers.append(store, found, Ledger(upgrading=True))
+        found = Catalog(store).found
+    listed = filter(None, map(keys.TIMELINE.fullmatch, found.listing))
+    numbers = [
+        *(int(match["timeline"]) for match in listed),
+        *(t.number for t in found.ledger.timelines),
+    ]
+    number = max(numbers, default=0)
+    while keys.TIMELINE.fullmatch(key := keys.timeline(number := number + 1)):
+        record = records.encode(key, ledger.Claim(secrets.token_hex(16), ranks))
+        if store.create(key, record):
+            return number, records.stamp_of(record)
+    raise Damaged(f"{store.uri} has used up its timeline numbers; use another store")
+
+
+def _ended(catalog: Catalog) -> list[Timeline]:
+    """The ledger's timelines that stored something, with the newest ended where it stands."""
+    ended = (
+        t if t.last is not None else replace(t, last=catalog.end) for t in catalog.ledger.timelines
+    )
+    return [t for t in ended if t.format != records.FORMAT_VERSION or (t.last or 0) >= t.first_seq]
+
+
+def _pin(catalog: Catalog, fork: Point | None) -> Checkpoint | None:
+    with suppress(NoCheckpoint):
+        return catalog.checkpoint(fork) if fork else None
+    return None
+
+
+def _readable(store: Store, pin: Checkpoint | None) -> Manifest | None:
+    """The pinned checkpoint with its layout, which is thus read once and not by every rank."""
+    manifest = Manifest(store, pin) if pin else None
+    with suppress(Damaged):
+        return manifest if manifest and manifest.layout else None
+    return None
+
+
+def _standing_claim(store: Store, timeline: int, stamp: bytes) -> ledger.Claim:
+    """A writer's claim, unless a merge has deleted it or the store has been made anew."""
+    key = keys.timeline(timeline)
+    try:
+        data = store.get(key, records.MAX_RECORD_BYTES)
+    except Missing:
+        if not store.exists(PROBE):
+            raise StoreError(
+                f"{store.uri} has lost this run's earlier checkpoints; start it again"
+            ) from None
+        raise superseded(store.uri) from None
+    record = records.decode(store.uri, key, data, ledger.Claim)
+    if records.stamp_of(data) != stamp:
+        raise superseded(store.uri)
+    return record

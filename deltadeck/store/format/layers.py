@@ -1,15 +1,16 @@
 """A shard's chunks as a stack: laying commits on it, and checking that it makes sense."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 from msgspec.structs import replace
 
 from deltadeck.errors import Damaged
 from deltadeck.store.format import keys
 from deltadeck.store.format.geometry import BLOCK_BYTES, DTYPES, Box, whole_box
-from deltadeck.store.format.records import Chunk, Manifest, RankState, Shard
+from deltadeck.store.format.records import Chunk, Shard
 
 
 def blocks(box: Box, chunk: Chunk) -> range:
@@ -34,21 +35,14 @@ def visible(box: Box, chunks: list[Chunk]) -> list[Chunk]:
     return kept[::-1]
 
 
-def places(shards: Iterable[Shard]) -> list[tuple[str, int]]:
+def places(names: Iterable[str]) -> list[tuple[str, int]]:
     """Each shard's name and its position among those of that name, which outlast a resize."""
     counts: dict[str, int] = {}
     found = []
-    for shard in shards:
-        position = counts[shard.name] = counts.get(shard.name, -1) + 1
-        found.append((shard.name, position))
+    for name in names:
+        position = counts[name] = counts.get(name, -1) + 1
+        found.append((name, position))
     return found
-
-
-def extend(previous: RankState | None, state: RankState, source: str) -> RankState:
-    """A rank's whole state, from the one before and a commit's. `source` is for errors."""
-    before = dict(zip(places(previous.shards), previous.shards, strict=True)) if previous else {}
-    pairs = zip(places(state.shards), state.shards, strict=True)
-    return replace(state, shards=[lay_on(before.get(at), shard, source) for at, shard in pairs])
 
 
 def lay_on(old: Shard | None, shard: Shard, source: str) -> Shard:
@@ -72,19 +66,23 @@ def lay_on(old: Shard | None, shard: Shard, source: str) -> Shard:
 def _check(shard: Shard, below: list[Chunk], source: str) -> None:
     """Checksums catch accidents. This keeps a crafted record from steering reads and writes."""
     box = shard.box
-    if not (
-        shard.dtype in DTYPES and len(shard.shape) <= 64 and _within(box, shard.shape, shard.dtype)
-    ):
-        raise Damaged(f"{source} gives {shard.name} an impossible type or shape")
+    if not _within(box, shard.shape, shard.dtype):
+        raise Damaged(f"{source} gives {shard.name} an impossible shape")
     place = (below[0].object, below[0].offset) if below else ("", 0)
     for chunk in shard.chunks:
         if not (_fits(chunk, box) and place < (place := (chunk.object, chunk.offset))):
             raise Damaged(f"{source} gives {shard.name} an impossible chunk")
 
 
+@lru_cache(maxsize=4096)
+def whole_of(shape: tuple[int, ...], dtype: str) -> Box:
+    """The box of a whole table."""
+    return whole_box(shape, DTYPES[dtype].size)
+
+
 @lru_cache(maxsize=4096)  # Every commit of a chain repeats every shard.
 def _within(box: Box, shape: tuple[int, ...], dtype: str) -> bool:
-    whole = whole_box(shape, DTYPES[dtype].size)
+    whole = whole_of(shape, dtype)
     return min(box) >= 0 and whole.overlap(box) == box and whole.size < 1 << 62
 
 
@@ -113,10 +111,15 @@ def stored_size(box: Box, chunks: Iterable[Chunk]) -> int:
     return sum(chunk.size(box.width) for chunk in chunks)
 
 
-def stored_shards(manifest: Manifest) -> Iterator[Shard]:
-    """Each shard that has rows of its own."""
-    return (shard for state in manifest.ranks for shard in state.shards if not shard.copy_of)
+def delta_bytes(shards: Iterable[Shard]) -> int:
+    """The bytes of all the sparse chunks of some shards."""
+    return sum(c.size(shard.box.width) for shard in shards for c in shard.chunks if c.sparse)
 
 
-def objects_of(manifest: Manifest) -> set[str]:
-    return {chunk.object for shard in stored_shards(manifest) for chunk in shard.chunks}
+def objects_in(shards: Iterable[Shard]) -> set[str]:
+    return {chunk.object for shard in shards for chunk in shard.chunks}
+
+
+def stored_shards(manifest: Any) -> Any:
+    """For callers that have not moved to `Manifest.stored_shards` yet."""
+    return manifest.stored_shards()

@@ -1,23 +1,28 @@
-"""The metadata that is stored, and its framing. `docs/format.md` specifies both."""
+"""The framing of all stored metadata, and a checkpoint as a rank describes it.
+
+`docs/format.md` specifies what is stored.
+"""
 
 import struct
-from typing import Annotated, TypeVar
+import zlib
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import xxhash
 
 from deltadeck.errors import Damaged, StoreError
 from deltadeck.store.backends.interface import Store
-from deltadeck.store.format import extents, keys
+from deltadeck.store.format import extents
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.keys import Point
-from deltadeck.store.format.policy import Retention
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_RECORD_BYTES = 1 << 30
-_MAGIC = b"DDCK"
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_PLAIN, _COMPRESSED = b"DDCK", b"DDCZ"
 _HEADER = struct.Struct("<4sIQ")
 
+Ranks = Annotated[int, msgspec.Meta(ge=1, lt=1_000_000)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 Record = TypeVar("Record", bound=msgspec.Struct)
@@ -56,10 +61,12 @@ class RankState(msgspec.Struct, frozen=True):
     tree: bytes
     """All of the state but the tables' rows, as `nodes` encodes it."""
     shards: list[Shard]
+    written: dict[int, int] = {}
+    """For each shard that changed, by its number: the bytes of rows that this checkpoint wrote."""
 
 
 class Commit(msgspec.Struct, frozen=True):
-    """One rank's part of a checkpoint."""
+    """One rank's part of a checkpoint, as a trainer hands it to its sidecar."""
 
     step: Count
     time: Time
@@ -69,86 +76,80 @@ class Commit(msgspec.Struct, frozen=True):
     metrics: dict[str, float] = {}
 
 
-class Manifest(msgspec.Struct, frozen=True):
-    """A whole checkpoint, with no need of earlier commits."""
-
-    ranks: list[RankState]
-
-
-class Timeline(msgspec.Struct, frozen=True):
-    """The claim of one group of ranks to write the store."""
-
-    nonce: str
-    ranks: Annotated[int, msgspec.Meta(ge=1, lt=1_000_000)]
-    ancestors: list[Point]
-    """Where each earlier timeline of this lineage was forked, oldest first."""
-    pins: list[str] = []
-    """The objects that its first commits may refer to."""
-    rollbacks: list[tuple[str, int]] = []
-    """The workloads and steps of the rollbacks that this lineage has made."""
-    retention: Retention | None = None
-
-    @property
-    def first_seq(self) -> int:
-        return self.ancestors[-1].seq + 1 if self.ancestors else 1
-
-    def descends_from(self, point: Point) -> bool:
-        return any(point.timeline == fork.timeline and point <= fork for fork in self.ancestors)
-
-
-class Checkpoint(msgspec.Struct, frozen=True):
-    """A line of the catalog."""
+class Checkpoint(msgspec.Struct, frozen=True, array_like=True):
+    """A line of the catalog. A rank's state is its index in `base`, under a chain of commits."""
 
     point: Point
     step: Count
     time: Time
     keep: bool
     written: Count
-    """Bytes of rows and ids that the trainers wrote for it."""
+    """Bytes that the trainers stored for it."""
     size: Count
     """Bytes of the whole state."""
-    manifest: str | None = None
+    deltas: Count = 0
+    """Bytes of sparse chunks that it adds to the one before or, once merged, holds in all."""
+    metrics: dict[str, float] = {}
+    ranks: Ranks = 1
+    base: str | None = None
+    first: Count = 1
+    """The sequence number of the chain's first commit. The last is that of `point`."""
+    format: int = FORMAT_VERSION
+    """The format of the chain's commits."""
     abandoned: Time | None = None
     """When a merge first saw that a rollback had left it behind."""
 
 
-class Ledger(msgspec.Struct, frozen=True):
-    """What merges have settled. A merge takes effect by creating the next version."""
-
-    frontier: Point = Point(0, 0)
-    """Up to here the commits no longer count: `checkpoints` names all that is listed."""
-    checkpoints: list[Checkpoint] = []
-    retention: Retention = Retention()
-    nans: dict[str, tuple[Point, Point]] = {}
-    """For each table that has held a NaN in this lineage: the checkpoint before, and that one."""
-    garbage: dict[str, Time] = {}
-    """Objects that nothing needs, and since when."""
-
-
-def encode(key: str, record: msgspec.Struct) -> bytes:
+def encode(key: str, record: object, compress: bool = False) -> bytes:
     body = msgspec.msgpack.encode(record)
     if _HEADER.size + len(body) > MAX_RECORD_BYTES:
         raise StoreError(f"{key} would have {len(body):,} bytes; the limit is {MAX_RECORD_BYTES:,}")
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, _checksum(key, FORMAT_VERSION, body)) + body
+    magic, body = (_COMPRESSED, zlib.compress(body, 1)) if compress else (_PLAIN, body)
+    return _HEADER.pack(magic, FORMAT_VERSION, _checksum(key, FORMAT_VERSION, body)) + body
 
 
-def fetch(store: Store, key: str, kind: type[Record]) -> Record:
-    data, name = store.get(key, MAX_RECORD_BYTES), f"{store.uri}/{key}"
+def save(store: Store, key: str, record: msgspec.Struct) -> int:
+    """Store a record compressed, and return how many bytes that took."""
+    data = encode(key, record, compress=True)
+    store.put(key, data)
+    return len(data)
+
+
+def fetch(store: Store, key: str, kind: type[Record], version: int = FORMAT_VERSION) -> Record:
+    return decode(store.uri, key, store.get(key, MAX_RECORD_BYTES), kind, version)
+
+
+def decode(
+    uri: str, key: str, data: bytes, kind: type[Record], version: int = FORMAT_VERSION
+) -> Record:
+    found, body = unpack(uri, key, data)
+    if found != version:
+        raise Damaged(f"{uri}/{key} is of format version {found}, where {version} belongs")
+    try:
+        return msgspec.msgpack.decode(body, type=kind)
+    except MALFORMED as error:
+        raise Damaged(f"{uri}/{key} is not a valid {kind.__name__.lower()}: {error}") from error
+
+
+def unpack(uri: str, key: str, data: bytes) -> tuple[int, bytes]:
+    """Check a record's framing. Returns its format version, and its body in MessagePack."""
+    name = f"{uri}/{key}"
     if len(data) < _HEADER.size:
         raise Damaged(f"{name} is cut short")
     magic, version, checksum = _HEADER.unpack_from(data)
     body = data[_HEADER.size :]
-    if magic != _MAGIC or checksum != _checksum(key, version, body):
+    if magic not in (_PLAIN, _COMPRESSED) or checksum != _checksum(key, version, body):
         raise Damaged(f"{name} fails its checksum")
-    if version != FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise StoreError(
-            f"{name} is of format version {version}, but this release reads version"
+            f"{name} is of format version {version}, but this release reads up to version"
             f" {FORMAT_VERSION}; upgrade deltadeck"
         )
     try:
-        return msgspec.msgpack.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise Damaged(f"{name} is not a valid {kind.__name__.lower()}: {error}") from error
+        inflate = zlib.decompressobj().decompress
+        return version, inflate(body, MAX_RECORD_BYTES) if magic == _COMPRESSED else body
+    except zlib.error as error:
+        raise Damaged(f"{name} cannot be decompressed: {error}") from error
 
 
 def stamp_of(data: bytes) -> bytes:
@@ -162,13 +163,12 @@ def fetch_stamp(store: Store, key: str) -> bytes:
     return bytes(header)
 
 
-def publish(store: Store, key: str, data: bytes) -> bool:
-    """Create a catalog record and then its witness. False if another writer came first."""
-    created = store.create(key, data)
-    if created:
-        store.put(key + keys.SEEN, b"")
-    return created
-
-
 def _checksum(key: str, version: int, body: bytes) -> int:
     return xxhash.xxh3_64_intdigest(body, xxhash.xxh3_64_intdigest(key.encode(), version))
+
+
+Manifest = Any  # For callers that have not moved to the catalog's yet.
+
+
+class Timeline(msgspec.Struct):
+    nonce: str
