@@ -1,7 +1,7 @@
 """One engine for each device that holds state, and the order in which the devices are read."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 
 from deltadeck.errors import ConfigError, StateError
 from deltadeck.fingerprint.cpu import CpuEngine
-from deltadeck.fingerprint.tracker import Copy, Engine, RowFingerprints, Rows
+from deltadeck.fingerprint.tracker import Copy, Engine, Rows
 from deltadeck.log import log
-from deltadeck.store.format.geometry import Box
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter, TensorAdapter
-from deltadeck.train.state.pieces import Piece, pieces_of
+from deltadeck.train.state.pieces import Piece, group_rows, pieces_of, table_heights
 from deltadeck.train.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from deltadeck.fingerprint.gpu import GpuEngine
+    from deltadeck.fingerprint.gpu.engine import GpuEngine
 
 _PORTABLE = 1
 """The flag of `cudaHostRegister` that pins memory for every GPU of the process."""
@@ -34,6 +33,8 @@ def wait_for_gpus() -> None:
 
 
 class Engines:
+    """An engine is made when its device is first named, by `prepare` or by a later shard."""
+
     def __init__(self) -> None:
         self._cpu = CpuEngine(torch.get_num_threads())
         self._gpus: dict[torch.device, GpuEngine] = {}
@@ -54,20 +55,21 @@ class Engines:
         """Reserve the GPU memory that checkpoints will need, and compile and try the kernels."""
         if not torch.cuda.is_initialized():
             return
-        by_device: dict[torch.device, list[Piece]] = defaultdict(list)
-        for piece in _expected_pieces(adapters):
-            if piece.tensor.is_cuda and not piece.tied_to:
-                by_device[piece.tensor.device].append(piece)
-        for device in by_device:
-            self._gpu(device)
+        pieces = [piece for piece in _expected_pieces(adapters) if not piece.tied_to]
+        heights = table_heights(pieces)
+        for device in {piece.tensor.device for piece in pieces if piece.tensor.is_cuda}:
+            own = (piece for piece in pieces if piece.tensor.device == device)
+            try:
+                self._gpu(device).reserve((p.box, group_rows(p, heights), p.tensor) for p in own)
+            except torch.OutOfMemoryError as error:
+                raise ConfigError(
+                    f"{device} has no room for the fingerprints (9 bytes a row) and the gather"
+                    f" buffer (1/128 of its memory); make the model smaller. {error}"
+                ) from error
             self._pin(arena, device)
 
     def of(self, device: torch.device) -> Engine:
         return self._cpu if device.type == "cpu" else self._gpu(device)
-
-    def track(self, tensor: torch.Tensor, box: Box) -> RowFingerprints:
-        """New fingerprints for a shard, in the same kind of memory as its tensor."""
-        return self.of(tensor.device).track(box)
 
     def scan(self, shards: Mapping[torch.device, Sequence[Rows]]) -> None:
         """Scan shards. The caller has called `follow_training` since training last ran."""
@@ -78,18 +80,14 @@ class Engines:
             self.of(device).scan(shards[device])
 
     def gather(
-        self,
-        copies: Mapping[torch.device, Sequence[Copy]],
-        arena: NDArray[np.uint8],
-        rehash: bool | None = None,
+        self, copies: Mapping[torch.device, Sequence[Copy]], arena: NDArray[np.uint8]
     ) -> list[Callable[[], None]]:
         """Take rows. The arena holds them once the functions returned have been called."""
         downloads = []
         for device in _gpus_first(copies):
             if device.type != "cpu":
                 self._pin(arena, device)
-            options = () if rehash is None else (rehash,)
-            downloads.append(self.of(device).gather(copies[device], arena, *options))
+            downloads.append(self.of(device).gather(copies[device], arena))
         return [download for download in downloads if download]
 
     def unpin(self) -> None:
@@ -106,23 +104,28 @@ class Engines:
     def _gpu(self, device: torch.device) -> "GpuEngine":
         if device not in self._gpus:
             try:
-                from deltadeck.fingerprint.gpu import GpuEngine
+                from deltadeck.fingerprint.gpu.trial import tried_engine
             except ImportError as error:
                 raise ConfigError(f"state on {device} needs Triton: {error}") from error
-            self._gpus[device] = GpuEngine(device)
+            self._gpus[device] = tried_engine(device)
+            self._gpus[device].follow_training()  # A capture may have begun without this engine.
         return self._gpus[device]
 
     def _pin(self, arena: NDArray[np.uint8], device: torch.device) -> None:
-        if self._arena is None:
-            self._arena = arena
+        if self._arena is not None:
+            return
+
+        def register() -> int:
             with torch.cuda.device(device):
-                status = torch.cuda.cudart().cudaHostRegister(
-                    arena.ctypes.data, arena.size, _PORTABLE
-                )
-            if int(status):
-                log.warning("CUDA cannot pin the shared memory (%s), so copies are slower", status)
-            else:
-                self._pinned_on = device
+                runtime = torch.cuda.cudart()
+                return int(runtime.cudaHostRegister(arena.ctypes.data, arena.size, _PORTABLE))
+
+        # CUDA keeps a failure as its thread's last error, which torch's next launch would raise.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(register).result()
+        self._arena, self._pinned_on = arena, None if error else device
+        if error:
+            log.warning("CUDA cannot pin the shared memory (error %d), so copies are slower", error)
 
 
 def _gpus_first(devices: Iterable[torch.device]) -> list[torch.device]:

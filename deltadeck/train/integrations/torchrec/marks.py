@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torchrec.distributed.model_parallel import DMPCollection
 
-from deltadeck.train.capture.lookups.marks import Marks
+from deltadeck.fingerprint.gpu.memory import allocate, is_uvm
+from deltadeck.train.capture.lookups.marks import LookupMarks
 from deltadeck.train.integrations.torchrec.kernels import all_modules, fused_kernels, on_update
 
 _WRITE_ONLY_LOOKUPS = {
@@ -18,19 +19,20 @@ _WRITE_ONLY_LOOKUPS = {
 }
 
 
-class _Kernel:
+class _KernelMarks:
     """One array of flags for all of a kernel's tables, so that a step marks them in one pass."""
 
     def __init__(self, kernel: Any) -> None:
         rows = [spec[0] for spec in kernel.embedding_specs]
         starts, device = [0, *accumulate(rows)], kernel.current_device
-        self._flags = torch.zeros(starts[-1], dtype=torch.bool, device=device)
-        self._starts = torch.tensor([starts[t] for t in kernel.feature_table_map], device=device)
         weights = kernel.split_embedding_weights()
+        uvm = any(map(is_uvm, weights))
+        self._flags = allocate(starts[-1], device, uvm).view(torch.bool).zero_()
+        self._starts = torch.tensor([starts[t] for t in kernel.feature_table_map], device=device)
         stateful = kernel.optimizer.name in _WRITE_ONLY_LOOKUPS
         states = (stateful and kernel.split_optimizer_states()) or [[] for _ in rows]
         self.tables = [
-            Marks(flags, [weight, *state])
+            LookupMarks(flags, [weight, *state])
             for flags, weight, state in zip(self._flags.split(rows), weights, states, strict=True)
         ]
 
@@ -46,22 +48,29 @@ class _Kernel:
     ) -> None:
         if not len(indices):
             return
+        # Nothing here may block the host, as a list for an index or an assigned number would.
         if batch_size_per_feature_per_rank:
-            bounds = offsets[[0, *accumulate(map(sum, batch_size_per_feature_per_rank))]]
+            sizes = map(sum, batch_size_per_feature_per_rank)
+            last_bags = torch.tensor([*accumulate(sizes)], device="cpu")
+            if offsets.is_cuda:
+                last_bags = last_bags.pin_memory().to(offsets.device, non_blocking=True)
+            ends = offsets[last_bags]
         else:
-            bounds = offsets[:: (len(offsets) - 1) // len(self._starts)].clone()
-        bounds[0], bounds[-1] = 0, len(indices)
-        rows = self._starts.repeat_interleave(bounds.diff(), output_size=len(indices))
+            bags = (len(offsets) - 1) // len(self._starts)
+            ends = offsets[bags::bags].contiguous()
+        places = torch.arange(len(indices), dtype=ends.dtype, device=indices.device)
+        rows = self._starts[torch.bucketize(places, ends[:-1], right=True)]
         self._flags.index_fill_(0, rows.add_(indices).clamp_(0, len(self._flags) - 1), True)
         self._flags.index_fill_(0, self._starts, True)  # An id out of range becomes row 0.
 
 
-def watch_kernels(model: nn.Module, hooks: ExitStack) -> Iterator[Marks]:
+def watch_kernels(model: nn.Module, hooks: ExitStack) -> Iterator[LookupMarks]:
+    """The marks of each fused table, with a reason where they cannot be trusted."""
     averaged = [m for m in all_modules(model) if isinstance(m, DMPCollection)]
     replicas = {kernel for module in averaged for kernel in fused_kernels(module)}
     evicting = {kernel for module in managed(model) for kernel in fused_kernels(module)}
     for kernel in fused_kernels(model):
-        watched, fallback_reason = _Kernel(kernel), None
+        watched, fallback_reason = _KernelMarks(kernel), None
         if kernel in replicas:
             fallback_reason = "it is averaged with its replicas"
         elif kernel in evicting:
@@ -76,4 +85,5 @@ def watch_kernels(model: nn.Module, hooks: ExitStack) -> Iterator[Marks]:
 
 
 def managed(model: nn.Module) -> list[nn.Module]:
+    """The modules that map raw ids to rows, and evict ids from them."""
     return [m for m in all_modules(model) if hasattr(m, "_managed_collision_collection")]

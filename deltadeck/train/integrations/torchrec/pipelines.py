@@ -18,6 +18,7 @@ from torchrec.distributed.train_pipeline import train_pipelines
 from deltadeck.errors import StateError
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Dict, Node, Table
+from deltadeck.train.integrations.torchrec.kernels import fused_kernels, reset_caches
 from deltadeck.train.state import tree
 from deltadeck.train.state.adapters import Adapter, LoaderAdapter, RngAdapter
 
@@ -154,6 +155,10 @@ def _discard_batches(pipeline: Any) -> None:
         pipeline._cur_batch, pipeline._connected, pipeline._data_iter_stopped = None, False, False
     else:
         pipeline.reset()
+    # The model may have been excluded from the restore, so its caches may hold trained rows.
+    for kernel in fused_kernels(pipeline._model):
+        kernel.flush()
+    reset_caches(pipeline._model)
 
 
 def _since_last_trained(fetches: list[_Fetch], in_flight: int) -> list[_Fetch]:

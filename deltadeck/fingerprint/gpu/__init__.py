@@ -1,0 +1,1 @@
+"""The engine for tensors on a GPU. `docs/gpu.md` describes it."""
