@@ -1,13 +1,14 @@
 """Packs dirty rows into parts: each a slot of the lane, and then an object in the store."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from deltadeck.staging import protocol
 from deltadeck.staging.arena import PAGE, slot_size
 from deltadeck.staging.protocol import ChunkNote, PartNote
 from deltadeck.store.format import extents
-from deltadeck.store.format.geometry import Cut
+from deltadeck.store.format.geometry import Box, Cut, cut_chunks
 from deltadeck.train.capture.scanner import ShardState
 
 PART_BYTES = 16 << 20
@@ -45,16 +46,31 @@ def plan_parts(
         return PlannedPart(key, offset, protocol.encode(PartNote(key, notes)), contents)
 
     for shard in shards:
-        name, dtype, _, (_, _, _, width), _, _ = shard.piece
-        for cut in shard.tracker.cuts():
-            _, _, count, sparse = cut
-            size = extents.chunk_size(count, width, sparse)
+        name, dtype, _, box, _, _ = shard.piece
+        counts = shard.tracker.counts
+        chunks = (
+            _small_chunks(box, counts.item()) if len(counts) == 1 else _chunks(box, counts.tolist())
+        )
+        for cut, size in chunks:
+            start, _, count, sparse = cut
             cost = size + _NOTE_BYTES + 4 * len(name)
             if contents and used + cost > limit:
                 yield finish()
                 used, offset, notes, contents = 0, 0, [], []
-            notes.append(ChunkNote(name, dtype, offset, count, width, sparse))
+            notes.append(ChunkNote(name, dtype, offset, count, box.width, sparse, box.row + start))
             contents.append((shard, cut, offset, size))
             used, offset = used + cost, offset + size
     if contents:
         yield finish()
+
+
+def _chunks(box: Box, counts: list[int]) -> Iterator[tuple[Cut, int]]:
+    """The chunks for so many dirty rows in each block, with their sizes."""
+    for cut in cut_chunks(box, enumerate(counts)):
+        yield cut, extents.chunk_size(cut.count, box.width, cut.sparse)
+
+
+@lru_cache(maxsize=1 << 14)
+def _small_chunks(box: Box, count: int) -> tuple[tuple[Cut, int], ...]:
+    """As `_chunks`, for a shard of one block. A model may have thousands, mostly as last time."""
+    return tuple(_chunks(box, [count]))

@@ -89,12 +89,12 @@ class Stager:
 
     def dirty_bytes(self) -> int:
         """About how many bytes the dirty rows take, with their ids."""
-        if self._torn:
-            return 0
-        return sum(
-            min(sum(s.tracker.counts.tolist()) * (s.piece.box.width + ID_BYTES), s.piece.box.size)
-            for s in self._owned()
-        )
+        total = 0
+        for shard in () if self._torn else self._scanner.shards.values():
+            if shard.owned and (dirty := sum(shard.tracker.counts.tolist())):
+                _, rows, _, width = shard.tracker.box
+                total += min(dirty * (width + ID_BYTES), rows * width)
+        return total
 
     def plan(self) -> tuple[list[PlannedPart], bool]:
         """The next parts that fit the lane now, and whether they hold every dirty row."""
@@ -170,7 +170,7 @@ class Stager:
         *heads, tail = (record[start : start + limit] for start in range(0, len(record), limit))
         spilled = [key for key, _ in zip(self._keys(), heads, strict=False)]
         notes: list[protocol.Note] = [protocol.PartNote(key, []) for key in spilled]
-        notes.append(protocol.CommitNote(self._point, rank, capture.step, self._stamp))
+        notes.append(protocol.CommitNote(self._point, rank, capture.step, self._stamp, spilled))
         return Draft(list(zip([*heads, tail], map(protocol.encode, notes), strict=True)))
 
     def commit(self, draft: Draft) -> Written:

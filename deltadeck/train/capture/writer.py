@@ -15,7 +15,7 @@ from deltadeck.train.capture.parts import PART_BYTES
 from deltadeck.train.capture.scanner import DirtyScanner, ShardState
 from deltadeck.train.capture.stager import Capture, Draft, Stager, Written
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.state.snapshot import Snapshot
+from deltadeck.train.state.snapshot import Plan, Snapshot
 
 __all__ = ["Writer", "Written"]
 
@@ -28,6 +28,7 @@ class Writer:
         self._lane, self._ranks, self._scanner = lane, ranks, scanner
         self._stager = Stager(lane, scanner, ranks.rank, claim)
         self._history = History()
+        self._plan: Plan = {}
         if claim.inherited:
             self._inherit(Tables(claim.inherited))
 
@@ -63,7 +64,12 @@ class Writer:
         ranks, periodic = self._ranks, timeout is None
 
         def look() -> None:
-            attempt.look(values, step, keep, dict(metrics or {}), alone=ranks.count == 1)
+            self._stager.recover()
+            self._lane.flush()
+            self._scanner.engines.follow_training()
+            snapshot = Snapshot(values(), pack=True, plan=self._plan)
+            self._plan, tree, pieces = snapshot.plan, snapshot.encode(), snapshot.all_pieces()
+            attempt.scan(Capture(step, keep, dict(metrics or {}), tree, pieces, {}), ranks.count)
 
         def report() -> owners.Holdings:
             look()
@@ -113,23 +119,11 @@ class _Attempt:
         """The commit, once every row is staged and the lane has room for it."""
         self.backlog = 0
 
-    def look(
-        self,
-        values: Callable[[], dict[str, Any]],
-        step: int,
-        keep: bool,
-        metrics: dict[str, float],
-        alone: bool,
-    ) -> None:
-        """Flatten the live state, and flag its changed rows."""
-        self._stager.recover()
-        self._lane.flush()
-        self._scanner.engines.follow_training()
-        snapshot = Snapshot(values(), pack=True)
-        self.capture = Capture(step, keep, metrics, snapshot.encode(), snapshot.all_pieces(), {})
-        self._scanner.track(self.capture.pieces)
+    def scan(self, capture: Capture, ranks: int) -> None:
+        self.capture = capture
+        self._scanner.track(capture.pieces)
         with self._stager.changing():
-            self._scanner.find_changes(self._timeout is not None, alone)
+            self._scanner.find_changes(thorough=self._timeout is not None, alone=ranks == 1)
 
     def stage(self, assignment: owners.Assignment | None, rank: int) -> Vote:
         """Stage as much as fits of the shards that this rank is to write."""
@@ -139,7 +133,7 @@ class _Attempt:
         needed = stager.dirty_bytes()
         # A pre-copy ships the first, whole state without a stall, and so without a larger arena.
         if self._timeout is not None or any(s.extends for s in self._scanner.shards.values()):
-            pass
+            lane.expect(needed + len(self.capture.tree))
         parts, whole = stager.plan()
         stager.stage(parts)
         if whole:

@@ -8,6 +8,7 @@ import torch
 
 from deltadeck.errors import StateError
 from deltadeck.store.format import nodes
+from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.nodes import Node, Path, Table
 from deltadeck.train.state import packing, tree
 from deltadeck.train.state.pieces import Piece, is_sharded, pieces_of
@@ -16,9 +17,27 @@ _TABLE_BYTES = 256
 """About the most that a tensor adds to a tree, with its key and its module's metadata."""
 
 
+class _Plan(msgspec.Struct, gc=False):
+    """How a plain tensor is stored, for as long as it has this dtype, shape and device."""
+
+    layout: tuple[torch.dtype, torch.Size, torch.device]
+    table: Table
+    piece: tuple[str, str, tuple[int, ...], Box]
+
+
+Plan = dict[Path, _Plan]
+
+
 class Snapshot:
-    def __init__(self, values: Mapping[str, Any], pack: bool = False) -> None:
-        """With `pack`, the user's large Python values become tables, as they are stored."""
+    def __init__(
+        self, values: Mapping[str, Any], pack: bool = False, plan: Plan | None = None
+    ) -> None:
+        """With `pack`, the user's large Python values become tables, as they are stored.
+
+        The `plan` of an earlier snapshot spares describing each tensor anew. It holds no tensor.
+        """
+        self._earlier_plan = plan or {}
+        self.plan: Plan = {}
         self.tensors: dict[str, tuple[torch.Tensor, Path]] = {}
         self.pieces: dict[str, list[Piece]] = {}
         self.trees: dict[str, Node] = {}
@@ -47,20 +66,43 @@ class Snapshot:
                 self.trees[name] = packing.pack_tree(node, (name,), self._add_tensor)
 
     def _add_tensor(self, tensor: torch.Tensor, path: Path) -> Table:
+        plan = self._earlier_plan.get(path)
+        if (
+            plan
+            and type(tensor) is torch.Tensor
+            and not tensor.is_nested
+            and plan.layout == (tensor.dtype, tensor.shape, tensor.device)
+            and plan.table.name not in self.tensors
+        ):
+            table = plan.table
+            pieces = [Piece._make((*plan.piece, tensor, None))]
+            self.plan[path] = plan
+        else:
+            table, pieces = self._describe(tensor, path)
+        for number, piece in enumerate(pieces):
+            address = piece.tensor.data_ptr()
+            if address in self._at_address:
+                pieces[number] = self._tie(piece, self._at_address[address])
+            else:
+                self._at_address[address] = [piece]
+        self.tensors[table.name], self.pieces[table.name] = (tensor, path), pieces
+        return table
+
+    def _describe(self, tensor: torch.Tensor, path: Path) -> tuple[Table, list[Piece]]:
         name = nodes.table_name(path, self.tensors)
         pieces = pieces_of(tensor, name)
-        on_gpu = False
-        for number, piece in enumerate(pieces):
-            on_gpu |= piece.tensor.is_cuda
-            earlier = self._at_address.setdefault(piece.tensor.data_ptr(), [])
-            for other in earlier:
-                if other.name != name and piece.box.size and _view(other) == _view(piece):
-                    pieces[number] = piece._replace(tied_to=other.name)
-                    break
-            else:
-                earlier.append(piece)
-        self.tensors[name], self.pieces[name] = (tensor, path), pieces
-        return Table(name, is_sharded(tensor), on_gpu)
+        table = Table(name, is_sharded(tensor), any(piece.tensor.is_cuda for piece in pieces))
+        if type(tensor) is torch.Tensor and name == nodes.dotted(path):
+            layout, (piece,) = (tensor.dtype, tensor.shape, tensor.device), pieces
+            self.plan[path] = _Plan(layout, table, (name, piece.dtype, piece.shape, piece.box))
+        return table, pieces
+
+    def _tie(self, piece: Piece, at_same_address: list[Piece]) -> Piece:
+        for other in at_same_address:
+            if other.name != piece.name and piece.box.size and _view(other) == _view(piece):
+                return piece._replace(tied_to=other.name)
+        at_same_address.append(piece)
+        return piece
 
 
 def _view(piece: Piece) -> tuple[object, ...]:

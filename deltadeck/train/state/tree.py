@@ -72,13 +72,27 @@ def flatten(value: Any, path: Path, table: AddTable, pack: bool = False) -> Node
             for key, v in value.items()
         ]
         if metadata is not None:
-            metadata = flatten(metadata, (*path, "_metadata"), table)
+            metadata = _flatten_metadata(metadata, (*path, "_metadata"), table)
         return Dict(name, keys, items, metadata)
     if value is None or kind in (bool, float) or (kind is int and value in _WORD):
         return value  # type: ignore[no-any-return]
     if kind is str:
         return value if value.isascii() else _text(value, path)
     return _flatten_rarer(value, path, table, pack)
+
+
+def _flatten_metadata(metadata: Any, path: Path, table: AddTable) -> Node:
+    """It has an entry for each submodule, and as a rule these hold nothing but a version."""
+    if type(metadata) is OrderedDict and set(map(type, metadata.values())) == {dict}:
+        keys = list(metadata)
+        versions = [
+            entry.get("version") if len(entry) == 1 else None for entry in metadata.values()
+        ]
+        if set(map(type, versions)) == {int} and set(map(type, keys)) == {str}:
+            _text("".join(keys), path)
+            entries = {number: flatten({"version": number}, path, table) for number in {*versions}}
+            return Dict("OrderedDict", keys, [entries[number] for number in versions])
+    return flatten(metadata, path, table)
 
 
 def _flatten_rarer(value: Any, path: Path, table: AddTable, pack: bool) -> Node:
