@@ -1,5 +1,7 @@
 """The pure parts of a checkpoint: what the ranks do next, and which of them writes a shard."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -47,12 +49,14 @@ SHARD = st.tuples(st.sampled_from([0, 1, 2, 2**64 - 1]), st.sampled_from([0, 2**
 @given(st.lists(st.lists(SHARD, unique_by=lambda shard: shard[0]), min_size=1, max_size=5))
 def test_equal_shards_go_to_the_first_rank_that_has_them(ranks):
     answers = owners.assign([holdings(shards) for shards in ranks])
-    for rank, (shards, answer) in enumerate(zip(ranks, answers, strict=True)):
-        for shard, owner, exclusive in zip(shards, *answer, strict=True):
-            place, _, comparable = shard
-            first = min(number for number, theirs in enumerate(ranks) if shard in theirs)
-            assert owner == (first if comparable else rank)
-            assert exclusive == (sum(s[0] == place for theirs in ranks for s in theirs) == 1)
+    every = [shard for shards in ranks for shard in shards]
+    places = Counter(place for place, _, _ in every)
+    for shards, answer in zip(ranks, answers, strict=True):
+        for shard, owner, exclusive in zip(shards, answer.owners, answer.exclusive, strict=True):
+            holders = [r for r, theirs in enumerate(ranks) for s in theirs if s[:2] == shard[:2]]
+            assert owner == holders[0]
+            assert exclusive == (places[shard[0]] == 1)
+        assert answer.provisional == any(places[s[0]] > 1 and not s[2] for s in every)
 
 
 def test_ranks_at_different_steps_are_refused():

@@ -34,6 +34,8 @@ class Assignment(NamedTuple):
 
     owners: NDArray[np.int32]
     exclusive: NDArray[np.bool_]
+    provisional: bool
+    """True on every rank if some shard that had been exclusive no longer is, and needs a digest."""
 
 
 def holdings(step: int, shards: Iterable[ShardState]) -> Holdings:
@@ -60,7 +62,8 @@ def assign(ranks: Sequence[Holdings]) -> list[Assignment]:
     _, inverse, holders = np.unique(places, return_inverse=True, return_counts=True)
     exclusive = holders[inverse] == 1
 
-    shared = np.flatnonzero(~exclusive & np.concatenate([rank.comparable for rank in ranks]))
+    shared = np.flatnonzero(~exclusive)
+    provisional = not np.concatenate([rank.comparable for rank in ranks])[shared].all()
     # The sort is stable, so each run of equal shards starts with that of the lowest rank.
     shared = shared[np.lexsort((digests[shared], places[shared]))]
     starts = np.ones(len(shared), np.bool_)
@@ -68,7 +71,8 @@ def assign(ranks: Sequence[Holdings]) -> list[Assignment]:
     owners[shared] = owners[shared[starts]][starts.cumsum() - 1]
 
     ends = np.cumsum(sizes)[:-1]
-    return list(map(Assignment, np.split(owners, ends), np.split(exclusive, ends)))
+    answers = zip(np.split(owners, ends), np.split(exclusive, ends), strict=True)
+    return [Assignment(*answer, provisional) for answer in answers]
 
 
 @lru_cache(maxsize=1 << 16)

@@ -71,12 +71,8 @@ class Writer:
             self._plan, tree, pieces = snapshot.plan, snapshot.encode(), snapshot.all_pieces()
             attempt.scan(Capture(step, keep, dict(metrics or {}), tree, pieces, {}), ranks.count)
 
-        def report() -> owners.Holdings:
-            look()
-            return owners.holdings(step, self._scanner.shards.values())
-
         try:
-            assignment = ranks.assign(report, owners.assign) if ranks.count > 1 else look()
+            assignment = self._scan_and_assign(look, step)
             verdict = ranks.maximum(lambda: attempt.stage(assignment, ranks.rank))
             action = decision.decide(Vote(*map(bool, verdict[: len(Vote._fields)])), periodic)
             if action is Action.BLOCK and not ranks.any(lambda: not attempt.finish()):
@@ -88,6 +84,31 @@ class Writer:
             return self._stager.commit(draft) if draft else None
         finally:
             self._scanner.release(keep_tensors=self.precopying)
+
+    def _scan_and_assign(self, scan: Callable[[], None], step: int) -> owners.Assignment | None:
+        """Scan, and agree on who writes each shard. A rank that is alone writes them all."""
+        scanner = self._scanner
+        if self._ranks.count == 1:
+            scan()
+            return None
+
+        def report(first: Callable[[], None]) -> owners.Assignment:
+            def holdings() -> owners.Holdings:
+                first()
+                return owners.holdings(step, scanner.shards.values())
+
+            return self._ranks.assign(holdings, owners.assign)
+
+        def complete_digests() -> None:
+            pairs = zip(scanner.shards.values(), assignment.exclusive, strict=True)
+            now_shared = [shard for shard, exclusive in pairs if shard.exclusive and not exclusive]
+            with self._stager.changing():
+                scanner.refresh(now_shared)
+            for shard in now_shared:
+                shard.exclusive = False
+
+        assignment = report(scan)
+        return report(complete_digests) if assignment.provisional else assignment
 
     def _inherit(self, tables: Tables) -> None:
         """Let the first commit name the restored chunks, where a shard is as it was stored."""

@@ -31,6 +31,3 @@ class LookupMarks:
 
     def mark_pending(self) -> None:
         """After the marks were cleared, mark the rows whose gradients are still adding up."""
-
-
-Marks = LookupMarks
