@@ -4,7 +4,6 @@ from deltadeck.errors import Damaged, DeltaDeckError
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.catalog.tables import Tables
-from deltadeck.store.format import layers
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
@@ -20,9 +19,9 @@ class Verifier:
         self._whole: set[tuple[Box, int, tuple[Chunk, ...]]] = set()
 
     def unverified(self, point: Point) -> list[Shard]:
-        manifest = self._catalog.manifest(point)
-        Tables(manifest)  # Checks that every copy has its original.
-        return [s for s in layers.stored_shards(manifest) if _identity(s) not in self._whole]
+        tables = Tables(self._catalog.manifest(point))
+        shards = {_identity(shard): shard for name in tables.names() for shard in tables.held(name)}
+        return [shard for identity, shard in shards.items() if identity not in self._whole]
 
     def verify(self, point: Point, advance: Advance = None) -> None:
         shards = self.unverified(point)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from deltadeck.errors import ConfigError, NoCheckpoint
+from deltadeck.errors import ConfigError, NoCheckpoint, StateError
 from deltadeck.log import log
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.backends.uri import Uri, open_store
@@ -16,8 +16,14 @@ from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.format.keys import Point
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.restore.restorer import restore
+from deltadeck.train.process import collector_paused
+from deltadeck.train.restore.choosing import Choose, Chosen, read_chosen
+from deltadeck.train.restore.resuming import Terms, exclusions, resume
 from deltadeck.train.restore.source import Choice, check_step
+from deltadeck.train.restore.tensor_reader import Filled
+from deltadeck.train.restore.warm_start import WarmStart
+from deltadeck.train.restore.warming import warm_start
+from deltadeck.train.state.run_memory import RunMemory
 from deltadeck.train.state.training_state import State
 from deltadeck.units import format_size
 
@@ -25,13 +31,13 @@ from deltadeck.units import format_size
 class Request(NamedTuple):
     """The arguments of `Checkpointer.restore`."""
 
-    step: int | None
+    step: int | str | None
     exclude: frozenset[str]
     options: str | None
 
     @classmethod
     def of(
-        cls, state: State, step: int | None, exclude: Iterable[str], options: str | None
+        cls, state: State, step: int | str | None, exclude: Iterable[str], options: str | None
     ) -> "Request":
         """Check the arguments. Nothing is read or changed."""
         if options not in (None, "stored", "program"):
@@ -51,6 +57,12 @@ class Restored(NamedTuple):
     """The newest checkpoint that the restore saw in the run's own store."""
 
 
+class _Rollback(NamedTuple):
+    record: tuple[str, int]
+    step: int | str
+
+
+@collector_paused()
 def restore_run(
     store: Store,
     state: State,
@@ -58,48 +70,95 @@ def restore_run(
     scanner: DirtyScanner,
     request: Request,
     *,
-    init_from: Uri | None,
+    init_from: Uri | WarmStart | None,
     writer: bool,
     workload: str | None,
+    rollback: tuple[str, int] | None = None,
 ) -> Restored:
     """Restore on all ranks. After any error the state may be partly overwritten.
 
-    `workload` is None outside a pod.
+    `workload` is None outside a pod. `rollback` is the name and step of one that the pod's
+    resource asks for.
     """
-    started, step, adapters = time.perf_counter(), request.step, state.without(request.exclude)
-    first = writer and not state.restored
-    own_step = None if first and init_from else step
-    rollback = None
-    if first and own_step is not None and workload is not None:
-        rollback = workload, own_step
-    heads: list[Point | None] = [None]
+    started, first = time.perf_counter(), writer and not state.restored
+    terms = Terms(request.exclude, request.options, writer, first, own=True)
+    # A step names one of `init_from`'s, unless that is a WarmStart with a step of its own.
+    has_step = isinstance(init_from, WarmStart) and init_from.step is not None
+    names_origin = init_from and not has_step
+    step = None if first and names_origin else request.step
+    wishes = [_Rollback(rollback, rollback[1])] if first and rollback else []
+    own_wish = None
+    if first and step is not None and workload is not None:
+        # A tag may move, so a rollback to it is recorded by its name.
+        record = (f"{workload}@{step}", 0) if isinstance(step, str) else (workload, step)
+        wishes.append(own_wish := _Rollback(record, step))
+    making: list[tuple[str, int] | None] = [None]
 
     def choose(catalog: Catalog) -> Choice | None:
-        heads[0] = catalog.head
+        making[0] = None
         if catalog.head is None:
             return None
-        if rollback in catalog.timeline(catalog.head.timeline).rollbacks:
-            log.info("the rollback to step %d has been made; resuming after it", step)
-            return Choice.of(catalog, None)
-        return Choice.of(catalog, own_step)
+        for wish in wishes:
+            if wish.record not in catalog.rollbacks:
+                making[0] = wish.record
+                return Choice.of(catalog, wish.step)
+            log.info("the rollback to step %s has been made; resuming after it", wish.step)
+        return Choice.of(catalog, None if first and workload is not None else step)
+
+    def resume_from(origin: Store, choose: Choose, terms: Terms) -> Chosen[Filled] | None:
+        done = read_chosen(
+            origin, ranks, choose, lambda s: resume(origin, s, state, ranks, scanner, terms)
+        )
+        if done:
+            filled, seconds = done.result, time.perf_counter() - started
+            log.info(
+                "resumed at step %d from %s (read %s in %.2f s; %d of %d objects written by"
+                " merges)",
+                *(done.checkpoint.step, origin.uri, format_size(filled.size), seconds),
+                *(filled.merged_objects, filled.objects),
+            )
+        return done
 
     scanner.shards.clear()
-    origin, done = store, restore(store, choose, adapters, ranks, scanner)
-    fork = done[0].checkpoint.point if done else None
-    if not done and init_from:
-        origin = open_store(init_from)
-        done = restore(origin, lambda c: Choice.of(c, step), adapters, ranks, scanner)
-    if done:
-        (choice, filled), seconds = done, time.perf_counter() - started
-        log.info(
-            "resumed at step %d from %s (read %s in %.2f s; %d of %d objects written by merges)",
-            *(choice.checkpoint.step, origin.uri, format_size(filled.size), seconds),
-            *(filled.merged_objects, filled.objects),
-        )
-    elif step:
+    restored = Restored(0, None, own_wish and own_wish.record, None)
+    if done := resume_from(store, choose, terms):
+        made = ranks.lead(lambda: making[0]) if first else None
+        restored = Restored(done.checkpoint.step, done.checkpoint.point, made, done.head)
+    elif step and not names_origin:
         raise NoCheckpoint(f"{store.uri} holds no checkpoint, so none of step {step}")
+    elif isinstance(init_from, WarmStart):
+        _start_warm(init_from, state, ranks, scanner, request)
+    elif init_from:
+        origin = ranks.each(lambda: open_store(init_from))
+        done = resume_from(origin, lambda c: Choice.of(c, request.step), terms._replace(own=False))
+        restored = restored._replace(step=done.checkpoint.step if done else 0)
     else:
         log.info("%s holds no checkpoint; starting at step 0", store.uri)
+    for name in sorted(state.torn):
+        raise StateError(
+            f'a restore that failed has partly overwritten "{name}", and this one leaves it so;'
+            " restore it from a checkpoint, or make it anew with a new Checkpointer"
+        )
+    if not done:
+        state.memory = RunMemory(state.program_options(), exclusions(state, request.exclude))
     state.restored = True
-    head = ranks.lead(lambda: heads[0])
-    return Restored(done[0].checkpoint.step if done else 0, fork, rollback, head)
+    return restored
+
+
+def _start_warm(
+    start: WarmStart, state: State, ranks: Ranks, scanner: DirtyScanner, request: Request
+) -> None:
+    started, origin = time.perf_counter(), ranks.each(lambda: open_store(start.uri))
+    step = request.step if start.step is None else start.step
+    done = read_chosen(
+        origin,
+        ranks,
+        lambda catalog: Choice.of(catalog, step),
+        lambda source: warm_start(origin, source, state, ranks, scanner, start, request.exclude),
+    )
+    if done and ranks.rank == 0:
+        log.info(
+            "warm start from step %d of %s (read %s in %.2f s); %s",
+            *(done.checkpoint.step, origin.uri, format_size(done.result.size)),
+            *(time.perf_counter() - started, done.result.text),
+        )

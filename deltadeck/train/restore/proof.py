@@ -1,77 +1,86 @@
-"""Proves that restored tensors equal the saved ones, by their digests."""
+"""Proves that restored tensors equal the saved ones, by their digests.
+
+A rank settles what it can alone. For a shard that is now cut over several ranks, rank 0 adds up
+their digests.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
+
+from more_itertools import flatten
 
 from deltadeck.fingerprint.hash import MASK, PAIR_BYTES
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format.geometry import Box
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.restore.source import Source
-from deltadeck.train.state.pieces import Piece
+from deltadeck.train.restore.tensor_reader import Read
 from deltadeck.verify import tables
 
-Share = tuple[str, Box, int]
+
+class _Share(NamedTuple):
+    """A live piece's digest, with those of the stored shards that it meets."""
+
+    name: str
+    box: Box
+    digest: int
+    stored: list[tuple[Box, int]]
 
 
-def _check_own(
-    store: Store, source: Source, pieces: Sequence[Piece], scanner: DirtyScanner
-) -> tuple[list[str], list[Share]]:
-    """The tables that this rank finds wrong, and its share of those that need every rank."""
-    wrong, shares, uneven = [], [], []
-    for piece in pieces:
-        shards, digest = source.shards(piece.name), scanner.digest(piece)
-        same = [shard for shard in shards if shard.box == piece.box]
-        if (shards[0].dtype, shards[0].shape) != (piece.dtype, piece.shape):
-            wrong.append(piece.name)
-        elif same:
-            wrong += [piece.name] * (same[0].digest != digest)
-        else:
-            shares.append((piece.name, piece.box, digest))
-            if any(box.column % PAIR_BYTES for box in (piece.box, *(s.box for s in shards))):
-                uneven.append(piece)
-    return wrong + _reread(store, source, uneven, scanner), shares
-
-
-def check(
-    store: Store, source: Source, ranks: Ranks, pieces: Sequence[Piece], scanner: DirtyScanner
+def wrong_tables(
+    store: Store, ranks: Ranks, reads: Sequence[Read], scanner: DirtyScanner
 ) -> list[str]:
-    """The tables that any rank finds wrong. Digests add up, so the sharding may have changed."""
-    views = ranks.gather(lambda: _check_own(store, source, pieces, scanner))
-    wrong = [name for names, _ in views for name in names]
-    found: dict[str, set[tuple[Box, int]]] = defaultdict(set)
-    for _, shares in views:
-        for name, box, digest in shares:
-            found[name].add((box, digest))
-    for name, shares_found in found.items():
-        boxes = [box for box, _ in shares_found]
-        # Shards that came back in one piece have been checked, and are on neither side of the sum.
-        stored = [s for s in source.shards(name) if any(s.box.overlap(b).size for b in boxes)]
-        if any(box.column % PAIR_BYTES for box in (*boxes, *(s.box for s in stored))):
-            continue
-        if (sum(d for _, d in shares_found) - sum(s.digest for s in stored)) & MASK:
-            wrong.append(name)
+    """The tables that any rank finds wrong. `scanner` has just scanned the pieces."""
+    wrong, uneven = ranks.decide(lambda: _check_own(reads, scanner), _add_up)
+    if uneven:
+        own = [read for read in reads if read.piece.name in uneven]
+        wrong += ranks.decide(lambda: _reread(store, own, scanner), lambda own: [*flatten(own)])
     return wrong
 
 
-def _reread(store: Store, source: Source, pieces: list[Piece], scanner: DirtyScanner) -> list[str]:
+def _check_own(reads: Sequence[Read], scanner: DirtyScanner) -> tuple[list[str], list[_Share]]:
+    """The tables that this rank finds wrong, and its shares of those that need other ranks."""
+    wrong, shares = [], []
+    for piece, shards in reads:
+        digest = scanner.digest(piece)
+        if same := [shard for shard in shards if shard.box == piece.box]:
+            wrong += [piece.name] * (same[0].digest != digest)
+        elif piece.box.size:
+            stored = [(shard.box, shard.digest) for shard in shards]
+            shares.append(_Share(piece.name, piece.box, digest, stored))
+    return wrong, shares
+
+
+def _add_up(views: list[tuple[list[str], list[_Share]]]) -> tuple[list[str], set[str]]:
+    """The tables that are wrong, and those that are cut where digests do not add up."""
+    wrong, uneven = [name for names, _ in views for name in names], set()
+    found: dict[str, set[tuple[Box, int]]] = defaultdict(set)
+    stored: dict[str, set[tuple[Box, int]]] = defaultdict(set)
+    for share in (share for _, shares in views for share in shares):
+        found[share.name].add((share.box, share.digest))
+        stored[share.name].update(share.stored)
+    for name, own in found.items():
+        if any(box.column % PAIR_BYTES for box, _ in own | stored[name]):
+            uneven.add(name)
+        elif (sum(d for _, d in own) - sum(d for _, d in stored[name])) & MASK:
+            wrong.append(name)
+    return list(dict.fromkeys(wrong)), uneven
+
+
+def _reread(store: Store, reads: list[Read], scanner: DirtyScanner) -> list[str]:
     """Digests do not add up across a cut inside a pair of words, so read those tables again.
 
     Each piece is compared with what the store holds there, and each stored shard with its digest
     by the piece that holds its first byte.
     """
-    if not pieces:
-        return []
-    regions = [tables.Region(source.shards(piece.name), piece.box) for piece in pieces]
-    tables.verify_shards(
-        store,
-        [
-            shard
-            for shards, box in regions
-            for shard in shards
-            if box.overlap(shard.box._replace(rows=1, width=1)).size
-        ],
-    )
-    digests = zip(pieces, tables.stored_digests(store, regions), strict=True)
-    return [piece.name for piece, digest in digests if digest != scanner.digest(piece)]
+    owned = [
+        shard
+        for piece, shards in reads
+        for shard in shards
+        if piece.box.overlap(shard.box._replace(rows=1, width=1)).size
+    ]
+    tables.verify_shards(store, owned)
+    digests = tables.stored_digests(store, [tables.Region(s, piece.box) for piece, s in reads])
+    pairs = zip(reads, digests, strict=True)
+    return [piece.name for (piece, _), digest in pairs if digest != scanner.digest(piece)]

@@ -3,10 +3,12 @@
 import random
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from deltadeck.errors import ConfigError, StateError
 from deltadeck.store.format.nodes import RNG, Path, is_users
@@ -14,6 +16,8 @@ from deltadeck.train.state.pieces import is_sharded
 from deltadeck.train.state.snapshot import Snapshot
 
 _IN_PLACE_BYTES = 16 << 20
+_MODULE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_extra_state")
+_MODULE_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
 
 
 class Adapter:
@@ -44,6 +48,15 @@ class Adapter:
         # An unknown `load_state_dict` may not expect its own memory, so only where size demands.
         return tensor.size().numel() * tensor.dtype.itemsize >= _IN_PLACE_BYTES
 
+    def transparent(self) -> bool:
+        """Whether `load` is known to run none of the user's code, and to change no values."""
+        kind = type(self.target)
+        return kind.__module__ == torch.optim.lr_scheduler.__name__ or kind is torch.amp.GradScaler
+
+    def kind(self) -> str:
+        """What sort of object this is. State that another sort saved does not fit it."""
+        return type(self.target).__name__
+
     def model_for(self, path: Path) -> torch.Tensor | None:
         """A tensor with the device and sharding for state that does not exist yet."""
         return None
@@ -62,10 +75,10 @@ class Adapter:
         return False
 
     def watch(self, on_step: Callable[..., None], hooks: ExitStack) -> None:
-        """Set up what it needs while training runs. Call `on_step` when it takes a step."""
+        """Install the hooks that training needs. They call `on_step` at each optimizer step."""
 
     def amend(self, values: dict[str, Any]) -> None:
-        """Correct what the members have just saved."""
+        """Correct the values that the state's members have just saved."""
 
 
 class TensorAdapter(Adapter):
@@ -83,11 +96,48 @@ class TensorAdapter(Adapter):
     def in_place(self, tensor: torch.Tensor) -> bool:
         return True
 
+    def transparent(self) -> bool:
+        return True
+
     def size(self) -> int:
         return _local_bytes(self.target)
 
 
+class DictAdapter(Adapter):
+    """A plain dict. It stays the same object, and so do its tensors where they fit."""
+
+    def save(self) -> Any:
+        return self.target
+
+    def load(self, value: Any) -> None:
+        if not isinstance(value, dict):
+            raise TypeError(f"it was saved as a {type(value).__name__}, not a dict")
+        self.target.clear()
+        for key, item in value.items():  # A Counter's `update` would add.
+            self.target[key] = item
+
+    def in_place(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_contiguous() and tensor.grad_fn is None
+
+    def transparent(self) -> bool:
+        return True
+
+
+class GeneratorAdapter(Adapter):
+    def save(self) -> Any:
+        return self.target.get_state()
+
+    def load(self, value: Any) -> None:
+        self.target.set_state(value)
+
+    def transparent(self) -> bool:
+        return True
+
+
 class ModuleAdapter(Adapter):
+    def transparent(self) -> bool:
+        return all(map(_loads_by_copying, self.target.modules()))
+
     def fixed(self) -> set[Path]:
         return {(name,) for name, _ in self.target.named_parameters(remove_duplicate=False)}
 
@@ -100,6 +150,34 @@ class ModuleAdapter(Adapter):
     def collective(self) -> bool:
         replicated = torch.nn.parallel.DistributedDataParallel
         return any(isinstance(m, replicated) for m in self.target.modules()) or super().collective()
+
+
+def _loads_by_copying(module: nn.Module) -> bool:
+    hooked = (
+        module._state_dict_pre_hooks
+        or module._state_dict_hooks
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+    )
+    own = vars(module)
+    patched = "state_dict" in own or "load_state_dict" in own or "_load_from_state_dict" in own
+    return not (hooked or patched) and _has_stock_methods(type(module))
+
+
+@cache
+def _has_stock_methods(kind: type[nn.Module]) -> bool:
+    return kind._load_from_state_dict in _MODULE_LOADERS and all(
+        getattr(kind, name) is getattr(nn.Module, name) for name in _MODULE_METHODS
+    )
+
+
+class Trainer(NamedTuple):
+    """What updates a parameter."""
+
+    optimizer: torch.optim.Optimizer | None
+    """None if it is fused into an embedding kernel."""
+    group: dict[str, Any]
+    parameter: torch.Tensor
 
 
 class OptimizerAdapter(Adapter):
@@ -119,10 +197,39 @@ class OptimizerAdapter(Adapter):
     def in_place(self, tensor: torch.Tensor) -> bool:
         return True
 
+    def transparent(self) -> bool:
+        optimizer = self.target
+        hooks = (value for name, value in vars(optimizer).items() if "state_dict" in name)
+        return type(optimizer).__module__.startswith("torch.optim.") and not any(hooks)
+
     def model_for(self, path: Path) -> torch.Tensor | None:
-        if len(path) < 3 or path[0] != "state" or type(path[1]) is not int:
+        if len(path) < 3 or path[0] != "state" or type(path[1]) is not int or path[1] < 0:
             return None
-        return next(iter(self._parameters()[path[1] : path[1] + 1]), None)
+        number = path[1]
+        for group in self.target.param_groups:
+            if number < len(group["params"]):
+                return group["params"][number]  # type: ignore[no-any-return]
+            number -= len(group["params"])
+        return None
+
+    def parameters(self) -> dict[int | str, torch.Tensor]:
+        """The parameters, by the keys that their state has in the state dict."""
+        return dict(enumerate(self._parameters()))
+
+    def trainers(self) -> dict[int | str, Trainer]:
+        """What updates each parameter, by the same keys."""
+        groups = self.target.param_groups
+        return dict(enumerate(Trainer(self.target, g, p) for g in groups for p in g["params"]))
+
+    def set_steps(self, steps: Mapping[int | str, int]) -> None:
+        """Say how many steps these parameters have had, if their state has no place for that."""
+
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """The live parameter groups, by names that are the same in every run."""
+        return {f"group {number}": group for number, group in enumerate(self.target.param_groups)}
+
+    def options_changed(self) -> None:
+        """Pass on what was just written to the groups, if the optimizer keeps it elsewhere too."""
 
     def size(self) -> int:
         # A guess, since most state is made at the first step.
@@ -155,6 +262,9 @@ class LoaderAdapter(Adapter):
     def peek(self) -> Any:
         return None  # Its `state_dict` would start an iterator, before the user's `set_epoch`.
 
+    def transparent(self) -> bool:
+        return True  # It only keeps the value, for its next iterator.
+
     def load(self, value: Any) -> None:
         loader = self.target
         loader.load_state_dict(value)
@@ -175,17 +285,23 @@ class LoaderAdapter(Adapter):
 class RngAdapter(Adapter):
     """The global generators of Python, NumPy and torch."""
 
+    gpus: Callable[[], list[torch.device]] = list
+    """Gives the GPUs that hold the state. With none, the current device's generator is taken."""
+
     def save(self) -> Any:
         version, words, gauss = random.getstate()
+        gpus = self._gpus() if torch.cuda.is_initialized() else []
+        on_gpus = [torch.cuda.get_rng_state(gpu).numpy().tobytes() for gpu in gpus]
         return {
             "python": (version, np.array(words, np.uint32), gauss),
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state().numpy().tobytes(),
-            # Only this rank's device: asking the others would open a context on each.
-            "cuda": torch.cuda.get_rng_state().numpy().tobytes()
-            if torch.cuda.is_initialized()
-            else None,
+            "cuda": on_gpus[0] if on_gpus else None,
+            "more_cuda": on_gpus[1:],
         }
+
+    def transparent(self) -> bool:
+        return True
 
     def peek(self) -> Any:
         return None
@@ -196,7 +312,12 @@ class RngAdapter(Adapter):
         np.random.set_state(value["numpy"])
         torch.set_rng_state(_byte_tensor(value["torch"]))
         if value["cuda"] and torch.cuda.is_available():
-            torch.cuda.set_rng_state(_byte_tensor(value["cuda"]))
+            on_gpus = [value["cuda"], *value.get("more_cuda", ())]
+            for gpu, state in zip(self._gpus(), on_gpus, strict=False):
+                torch.cuda.set_rng_state(_byte_tensor(state), gpu)
+
+    def _gpus(self) -> list[torch.device]:
+        return self.gpus() or [torch.device("cuda")]
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:
@@ -227,6 +348,15 @@ def adapters_of(state: Mapping[str, Any]) -> dict[str, Adapter]:
 def _adapter(name: str, target: Any) -> Adapter:
     if isinstance(target, torch.Tensor):
         return TensorAdapter(target)
+    if isinstance(target, torch.Generator):
+        return GeneratorAdapter(target)
+    if isinstance(target, dict) and not hasattr(target, "load_state_dict"):
+        if hasattr(target, "_metadata") or {"state", "param_groups"} <= target.keys():
+            raise StateError(
+                f'state["{name}"] is a state dict, which training would leave behind; give the'
+                " module or optimizer itself"
+            )
+        return DictAdapter(target)
     if not all(callable(getattr(target, m, None)) for m in ("state_dict", "load_state_dict")):
         is_loader = isinstance(target, torch.utils.data.DataLoader)
         raise StateError(
@@ -234,7 +364,7 @@ def _adapter(name: str, target: Any) -> Adapter:
             + (
                 " torchdata's StatefulDataLoader instead"
                 if is_loader
-                else " a tensor, or an object with state_dict() and load_state_dict()"
+                else " a tensor, a dict, or an object with state_dict() and load_state_dict()"
             )
         )
     if isinstance(target, torch.nn.Module):

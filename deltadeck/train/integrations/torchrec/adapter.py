@@ -23,6 +23,7 @@ from deltadeck.train.integrations.torchrec.optimizers import (
 )
 from deltadeck.train.integrations.torchrec.pipelines import ReadAhead
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter
+from deltadeck.train.state.parameter_names import FUSED
 
 
 def adapt(adapters: dict[str, Adapter]) -> dict[str, Adapter]:
@@ -48,7 +49,7 @@ def adapt(adapters: dict[str, Adapter]) -> dict[str, Adapter]:
             if {kernel_of(part) for part in parts(fused)} - saved_kernels - {None}
         ]
         if unsaved:
-            yield from keyed(f"{name}{HIDDEN}fused", CombinedOptimizer(unsaved))
+            yield from keyed(name + FUSED, CombinedOptimizer(unsaved))
 
     adapted: dict[str, Adapter] = {}
     for name, adapter in adapters.items():

@@ -7,7 +7,7 @@ from torch import nn
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from deltadeck.store.format.nodes import Path
-from deltadeck.train.integrations.torchrec.kernels import all_modules
+from deltadeck.train.integrations.torchrec.kernels import all_modules, reset_caches
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter
 
 _COUNTERS = ("_current_iter", "_last_eviction_iter", "_input_history_buffer_size")
@@ -21,6 +21,10 @@ class ShardedModel(ModuleAdapter):
         keys = self.target.load_state_dict(value)
         if keys and (keys.missing_keys or keys.unexpected_keys):
             raise ValueError(f"missing {keys.missing_keys}, unexpected {keys.unexpected_keys}")
+        reset_caches(self.target)
+
+    def transparent(self) -> bool:
+        return False
 
     def collective(self) -> bool:
         return True

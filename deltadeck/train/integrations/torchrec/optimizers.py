@@ -1,6 +1,6 @@
 """`KeyedOptimizer`, with all that combine and wrap it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,7 +10,7 @@ from torchrec.optim.warmup import WarmupOptimizer
 
 from deltadeck.store.format.nodes import Path
 from deltadeck.train.integrations.torchrec.kernels import on_update
-from deltadeck.train.state.adapters import Adapter, OptimizerAdapter
+from deltadeck.train.state.adapters import Adapter, OptimizerAdapter, Trainer
 from deltadeck.train.state.tree import Scattered
 
 
@@ -77,6 +77,41 @@ class Keyed(OptimizerAdapter):
     def collective(self) -> bool:
         return True
 
+    def transparent(self) -> bool:
+        return False
+
+    def kind(self) -> str:
+        return "+".join(type(part).__name__ for part in parts(self.target) if is_plain(part))
+
+    def parameters(self) -> dict[int | str, torch.Tensor]:
+        return dict(self.target.params)
+
+    def trainers(self) -> dict[int | str, Trainer]:
+        keys = _keys(self.target)
+        return {
+            keys[id(parameter)]: Trainer(part if is_plain(part) else None, group, parameter)
+            for part in parts(self.target)
+            for group in ([] if _inner(part) else part.param_groups)
+            for parameter in group["params"]
+            if id(parameter) in keys
+        }
+
+    def set_steps(self, steps: Mapping[int | str, int]) -> None:
+        for keys, _, kernel in _groups(self.target):
+            if kernel and (own := [steps[key] for key in keys if key in steps]):
+                _set_iteration(kernel, max(own))
+
+    def groups(self) -> dict[str, dict[str, Any]]:
+        return {key: group for keys, group, _ in _groups(self.target) for key in keys}
+
+    def options_changed(self) -> None:
+        for part in parts(self.target):
+            if isinstance(part, WarmupOptimizer):
+                part.post_load_state_dict()  # It sets the rates by its own schedule.
+        for _, group, kernel in _groups(self.target):
+            if kernel:
+                kernel.set_learning_rate(group["lr"])
+
     def model_for(self, path: Path) -> torch.Tensor | None:
         parameter = self.target.params.get(path[1]) if len(path) > 2 else None
         return None if hasattr(parameter, "local_shards") else parameter
@@ -115,7 +150,7 @@ class Options(Adapter):
 
     def save(self) -> Any:
         groups = Scattered()
-        for keys, group, kernel in self._groups():
+        for keys, group, kernel in _groups(self.target):
             saved = {"options": {name: v for name, v in group.items() if name != "params"}}
             if kernel:
                 saved["kernel"] = {"iter": int(kernel.iter), "lr": kernel.get_learning_rate()}
@@ -126,24 +161,29 @@ class Options(Adapter):
         for warmup, reached in zip(self._warmups(), value["warmups"], strict=True):
             if tuple(warmup._get_warmup_state()) != reached:
                 warmup.state[warmup._warmup_param] = {"warmup": torch.tensor(reached)}
-        for keys, group, kernel in self._groups():
+        for keys, group, kernel in _groups(self.target):
             for saved in [value["groups"][key] for key in keys if key in value["groups"]][:1]:
                 if bool(kernel) != ("kernel" in saved):
                     continue
                 group.update(saved["options"])
                 if kernel:
-                    kernel.iter.fill_(saved["kernel"]["iter"])
-                    # `set_optimizer_step` leaves this copy, from which the kernel goes on counting.
-                    kernel.iter_cpu.fill_(saved["kernel"]["iter"])
+                    _set_iteration(kernel, saved["kernel"]["iter"])
                     kernel.set_learning_rate(saved["kernel"]["lr"])
 
     def _warmups(self) -> list[Any]:
         return [part for part in parts(self.target) if isinstance(part, WarmupOptimizer)]
 
-    def _groups(self) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
-        """Each group with its names. Any table of a kernel may move, so each names its group."""
-        names = _keys(self.target)
-        for part in parts(self.target):
-            for group in [] if _inner(part) else part.param_groups:
-                keys = sorted(names[id(p)] for p in group["params"] if id(p) in names)
-                yield keys if kernel_of(part) else keys[:1], group, kernel_of(part)
+
+def _groups(optimizer: Any) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
+    """Each group with its names and its kernel. Any table may move, so each names its group."""
+    names = _keys(optimizer)
+    for part in parts(optimizer):
+        for group in [] if _inner(part) else part.param_groups:
+            keys = sorted(names[id(p)] for p in group["params"] if id(p) in names)
+            yield keys if kernel_of(part) else keys[:1], group, kernel_of(part)
+
+
+def _set_iteration(kernel: Any, steps: int) -> None:
+    kernel.iter.fill_(steps)
+    # `set_optimizer_step` leaves this copy, from which the kernel goes on counting.
+    kernel.iter_cpu.fill_(steps)
