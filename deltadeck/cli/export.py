@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from deltadeck.cli.options import Json, Uri
+from deltadeck.cli.options import Json, Step, Uri, parse_step
 from deltadeck.errors import ConfigError
 from deltadeck.store.backends.uri import open_store
 from deltadeck.units import format_size
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 class Format(StrEnum):
     safetensors = "safetensors"
+    torch = "torch"
     dcp = "dcp"
 
 
@@ -27,28 +28,35 @@ def export(
     out: Annotated[
         str, typer.Argument(help="A local file, or for DCP a folder. It must not exist yet.")
     ],
-    kind: Annotated[Format, typer.Option("--format", help="What to write.")] = Format.safetensors,
-    step: Annotated[int | None, typer.Option(help="This step, and not the newest.")] = None,
+    kind: Annotated[
+        Format | None,
+        typer.Option("--format", help="By default torch for .pt and .pth, and else safetensors."),
+    ] = None,
+    step: Step = None,
     only: Annotated[
         list[str] | None, typer.Option(help="Only this name of the state. May be repeated.")
     ] = None,
     rank: Annotated[int, typer.Option(help="Whose state, where the ranks' differs.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Write a checkpoint as safetensors or DCP, proved against its digests.
+    """Write a checkpoint as safetensors, a torch.save file or DCP, proved against its digests.
 
     Example: `deltadeck export s3://bucket/run model.safetensors --only model`
     """
     # These load NumPy, Numba and torch, which `ls` has no time for.
     from deltadeck.convert import exporting
 
-    if kind is Format.dcp:
+    path = local_path(out)
+    if kind is Format.torch or (kind is None and path.suffix.lower() in (".pt", ".pth")):
+        require_torch("a torch.save file")
+        from deltadeck.convert.torch_writer import write
+    elif kind is Format.dcp:
         require_torch("--format dcp")
         from deltadeck.convert.dcp_writer import write
     else:
         from deltadeck.convert.safetensors import write
 
-    summary = exporting.export(open_store(uri), local_path(out), write, step, rank, only or ())
+    summary = exporting.export(open_store(uri), path, write, parse_step(step), rank, only or ())
     report(summary, "exported", out, as_json)
 
 

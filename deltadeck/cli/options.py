@@ -15,3 +15,11 @@ Uri = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Step = Annotated[
+    str | None, typer.Option(help='This step, tag or "best", and not the newest checkpoint.')
+]
+
+
+def parse_step(text: str | None) -> int | str | None:
+    """Return a step as a number, and a tag as it is."""
+    return int(text) if text and text.strip().isdecimal() else text

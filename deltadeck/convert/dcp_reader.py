@@ -10,8 +10,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from deltadeck.convert import torch_reader
-from deltadeck.convert.foreign import Foreign, Part, map_file
+from deltadeck.convert import dcp_keys, torch_reader
+from deltadeck.convert.foreign import Foreign, Slice, map_file
 
 METADATA = ".metadata"
 _RECORDS: tuple[Any, ...] = (
@@ -40,20 +40,27 @@ def read(folder: Path) -> Foreign:
     for key, item in metadata.state_dict_metadata.items():
         if isinstance(item, dcp.TensorStorageMetadata):
             places = [metadata.storage_data[dcp.MetadataIndex(key, c.offsets)] for c in item.chunks]
-            parts = [
-                Part(tuple(c.offsets), tuple(c.sizes), partial(_load, _checked(folder, p), p))
+            slices = [
+                Slice(tuple(c.offsets), tuple(c.sizes), partial(_load, _checked(folder, p), p))
                 for c, p in zip(item.chunks, places, strict=True)
             ]
-            value = foreign.stand_in(item.properties.dtype, tuple(item.size), parts)
+            value = foreign.stand_in(item.properties.dtype, tuple(item.size), slices)
             if len({place.relative_path for place in places}) > 1:
                 foreign.sharded.add(id(value))
         else:
             place = metadata.storage_data[dcp.MetadataIndex(key)]
             value = _load(_checked(folder, place), place)
         set_element(foreign.value, (metadata.planner_data or {}).get(key, (key,)), value)
+    foreign.parameters = {}
     for name, value in foreign.value.items():
         if isinstance(value, dict):
-            foreign.value[name] = _as_saved({k: _int_keys(v) for k, v in value.items()}, foreign)
+            value = {key: dcp_keys.int_keys(item) for key, item in value.items()}
+            # `get_state_dict` names the parameters that an optimizer numbers.
+            if keys := dcp_keys.parameters_of(value):
+                foreign.parameters[name] = keys
+                value = dcp_keys.rekeyed(value, list(range(len(keys))))
+            _note_fused_state(value, foreign)
+            foreign.value[name] = value
     return foreign
 
 
@@ -72,29 +79,8 @@ def _load(path: Path, place: _StorageInfo) -> Any:
     return torch_reader.load(map_file(path), place.offset, place.length, str(path))
 
 
-def _int_keys(value: Any) -> Any:
-    """DCP turns every key into text, so a scheduler would no longer find its milestones."""
-    if isinstance(value, list):
-        return [_int_keys(item) for item in value]
-    if type(value) is not dict:
-        return value
-    numbered = all(isinstance(k, str) and k.isdecimal() and str(int(k)) == k for k in value)
-    return {int(key) if numbered else key: _int_keys(item) for key, item in value.items()}
-
-
-def _as_saved(value: dict[Any, Any], foreign: Foreign) -> dict[Any, Any]:
-    """An optimizer's state as the optimizer itself gives it. Anything else is left alone."""
-    if "param_groups" in value:
-        # `get_state_dict` names the parameters that an optimizer numbers, and DCP drops `{}`.
-        groups, state = value["param_groups"], value.get("state", {})
-        number = {key: n for n, key in enumerate(key for g in groups for key in g["params"])}
-        return {
-            **value,
-            "state": {number.get(key, key): item for key, item in state.items()},
-            "param_groups": [{**g, "params": [number[k] for k in g["params"]]} for g in groups],
-        }
+def _note_fused_state(value: dict[Any, Any], foreign: Foreign) -> None:
+    """In TorchRec's optimizer a table that lies on one rank is one chunk, which only it lists."""
     if list(value) == ["state"] and isinstance(value["state"], dict):
-        # TorchRec's: a table that lies on one rank is one chunk, and only that rank lists it.
         for item in value["state"].values():
             foreign.sharded.update(map(id, item.values() if isinstance(item, dict) else ()))
-    return value

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
 
-class Part(NamedTuple):
-    """A slice of a tensor. Its pages leave memory when it is dropped, or at the next `open`."""
+
+class Slice(NamedTuple):
+    """A part of a tensor. Its pages leave memory when it is dropped, or at the next `open`."""
 
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
@@ -26,34 +28,36 @@ class Foreign:
     step: int = 0
     sharded: set[int] = field(default_factory=set)
     """The ids of tensors that some ranks may not list when they restore."""
+    parameters: dict[str, list[str]] | None = None
+    """Only from DCP: the names that each optimizer's parameters had, by its key in `value`."""
     release: Callable[[], None] = lambda: None
     """Drops the pages that were read through the real tensors in `value`."""
-    _parts: dict[int, tuple[torch.Tensor, list[Part]]] = field(default_factory=dict)
+    _slices: dict[int, tuple[torch.Tensor, list[Slice]]] = field(default_factory=dict)
 
     def stand_in(
-        self, dtype: torch.dtype, shape: tuple[int, ...], parts: list[Part]
+        self, dtype: torch.dtype, shape: tuple[int, ...], slices: list[Slice]
     ) -> torch.Tensor:
-        """A tensor without data, to put into `value`."""
+        """Return a tensor without data, to put into `value` in place of these slices."""
         tensor = torch.empty(shape, dtype=dtype, device="meta")
-        self._parts[id(tensor)] = tensor, parts
+        self._slices[id(tensor)] = tensor, slices
         return tensor
 
-    def parts(self, tensor: torch.Tensor) -> list[Part]:
+    def slices(self, tensor: torch.Tensor) -> list[Slice]:
         def whole() -> torch.Tensor:
             self.release()
             return tensor.detach()
 
         if tensor.is_meta:
-            return self._parts.get(id(tensor), (tensor, []))[1]
-        return [Part((0,) * tensor.dim(), tuple(tensor.shape), whole)]
+            return self._slices.get(id(tensor), (tensor, []))[1]
+        return [Slice((0,) * tensor.dim(), tuple(tensor.shape), whole)]
 
 
 def map_file(path: Path) -> mmap.mmap:
-    """Read-only: Linux refuses the writable map that torch makes of a file larger than memory."""
+    """Map a file read-only. Linux refuses torch's writable map of one larger than memory."""
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def tensor_on(mapping: mmap.mmap, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-    with warnings.catch_warnings(action="ignore"):  # That it is read-only: nothing writes to it.
-        return torch.frombuffer(mapping, dtype=dtype, count=size // dtype.itemsize, offset=start)
+    """Return a flat tensor on some bytes of a read-only map. Nothing may write to it."""
+    return torch.frombuffer(mapping, dtype=dtype, count=size // dtype.itemsize, offset=start)

@@ -4,17 +4,19 @@ The library of that name writes only tensors that are all in memory, so the head
 """
 
 import base64
-import os
 from pathlib import Path
 
 import msgspec
 
 from deltadeck.convert.exporting import Selection
-from deltadeck.convert.stream import box_of, proved_ranges
+from deltadeck.convert.output import writing
+from deltadeck.convert.stream import exported_ranges
 from deltadeck.errors import StateError
 from deltadeck.store.backends.interface import Store
+from deltadeck.store.format import nodes
 from deltadeck.store.format.geometry import DTYPES
 from deltadeck.store.format.records import Count
+from deltadeck.verify.tables import box_of
 
 METADATA, STEP, TREES = "__metadata__", "deltadeck.step", "deltadeck.trees"
 LENGTH_BYTES = 8
@@ -42,7 +44,7 @@ class Entry(msgspec.Struct, frozen=True):
 def write(store: Store, selection: Selection, path: Path) -> None:
     # Widest items first, so that each tensor is aligned.
     tables = dict(sorted(selection.tables.items(), key=lambda t: -DTYPES[t[1][0].dtype].size))
-    trees = ",".join(base64.b64encode(tree).decode() for tree in selection.trees)
+    trees = base64.b64encode(nodes.encode(selection.trees)).decode()
     header: dict[str, object] = {
         METADATA: {"format": "pt", STEP: str(selection.step), TREES: trees}
     }
@@ -50,15 +52,17 @@ def write(store: Store, selection: Selection, path: Path) -> None:
     for name, shards in tables.items():
         dtype, shape = shards[0].dtype, shards[0].shape
         if dtype not in CODES or name == METADATA:
-            raise StateError(f"safetensors cannot hold {name}, of {dtype}; use --format dcp")
+            raise StateError(
+                f"safetensors cannot hold {name}, of {dtype}; use --format torch or dcp"
+            )
         header[name] = Entry(CODES[dtype], shape, (end, end := end + box_of(shards).size))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
-        raise StateError("the state beside the tensors is too large; use --only or --format dcp")
-    with path.open("wb") as file:
+        raise StateError(
+            "the state beside the tensors is too large; use --only, or another --format"
+        )
+    with writing(path) as file:
         file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-        for _, _, matrix in proved_ranges(store, tables):
+        for _, _, matrix in exported_ranges(store, tables):
             file.write(matrix.data)
-        file.flush()
-        os.fsync(file.fileno())

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from deltadeck.convert import safetensors as layout
-from deltadeck.convert.foreign import Foreign, Part, map_file, tensor_on
+from deltadeck.convert.foreign import Foreign, Slice, map_file, tensor_on
 from deltadeck.convert.trees import one_tree, plain_tables
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Table
@@ -35,18 +35,18 @@ def read(paths: Sequence[Path]) -> Foreign:
                 raise ValueError(f"several of its files hold {name}; give one file")
             if entry.dtype not in _DTYPES:
                 raise ValueError(f"{name} is of {entry.dtype}, which cannot be stored")
-            part = _part(path, layout.LENGTH_BYTES + length, name, entry)
-            foreign.value[name] = foreign.stand_in(_DTYPES[entry.dtype], entry.shape, [part])
+            whole = _slice(path, layout.LENGTH_BYTES + length, name, entry)
+            foreign.value[name] = foreign.stand_in(_DTYPES[entry.dtype], entry.shape, [whole])
     if len(paths) == 1 and layout.TREES in metadata:
         _rebuild(foreign, metadata)
     return foreign
 
 
-def _part(path: Path, base: int, name: str, entry: layout.Entry) -> Part:
+def _slice(path: Path, base: int, name: str, entry: layout.Entry) -> Slice:
     (start, stop), dtype = entry.data_offsets, _DTYPES[entry.dtype]
     if stop - start != math.prod(entry.shape) * dtype.itemsize or base + stop > path.stat().st_size:
         raise ValueError(f"{path.name} is cut short or damaged at {name}")
-    return Part(
+    return Slice(
         (0,) * len(entry.shape),
         entry.shape,
         lambda: tensor_on(map_file(path), base + start, stop - start, dtype).view(entry.shape),
@@ -54,7 +54,7 @@ def _part(path: Path, base: int, name: str, entry: layout.Entry) -> Part:
 
 
 def _rebuild(foreign: Foreign, metadata: dict[str, str]) -> None:
-    """An export of ours says what surrounded its tensors: learning rates, generators and so on."""
+    """Put an export's tensors back among the learning rates and all else in its metadata."""
     encoded = [base64.b64decode(text) for text in metadata[layout.TREES].split(",")]
     trees, tensors = one_tree(encoded), foreign.value
     roots = (node for data in encoded for node in nodes.decode(data).values())
@@ -68,7 +68,7 @@ def _rebuild(foreign: Foreign, metadata: dict[str, str]) -> None:
         tensor: torch.Tensor = tensors[table.name]
         if table.name not in plain:  # Sparse tensors and arrays are made from real data.
             empty = torch.empty_like(tensor, device="cpu")
-            return empty.copy_(foreign.parts(tensor)[0].open()) if tensor.numel() else empty
+            return empty.copy_(foreign.slices(tensor)[0].open()) if tensor.numel() else empty
         if table.sharded:
             foreign.sharded.add(id(tensor))
         return tensor

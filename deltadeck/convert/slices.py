@@ -12,7 +12,7 @@ from deltadeck.store.io.sinks import Matrix
 def slices_of(
     matrix: Matrix, box: Box, shape: Sequence[int], dtype: torch.dtype
 ) -> Iterator[tuple[tuple[int, ...], torch.Tensor]]:
-    """Some whole rows as tensors on the same memory, each with its offsets in the table.
+    """Yield whole rows as tensors on the same memory, each with its offsets in the table.
 
     There are several only where rows count over more than one dimension.
     """

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from torch import _weights_only_unpickler, serialization
+from torch import serialization
 
+from deltadeck.convert import pickles
 from deltadeck.convert.foreign import Foreign, map_file, tensor_on
 from deltadeck.errors import StateError
 
@@ -45,21 +46,35 @@ def read(path: Path) -> Foreign:
 
 
 def load(mapping: mmap.mmap, start: int, size: int, what: str) -> Any:
-    """The value that was saved at `start` of `mapping`. Its tensors stay on the disk."""
-    file = io.BufferedReader(_Region(mapping, start, size))
+    """Return the value that was saved at `start` of `mapping`. Its tensors stay on the disk."""
+    # As `torch.load(weights_only=True, mmap=True)`, which takes only whole files of protocol 2.
+    file: Any = io.BufferedReader(_Region(mapping, start, size))
     try:
-        if not _is_mappable(file):
-            return torch.load(file, "cpu", weights_only=True)
-        # As `torch.load(weights_only=True, mmap=True)`, which takes only whole files.
-        storage = tensor_on(mapping, start, size, torch.uint8).untyped_storage()
+        if not file.peek(4).startswith(b"PK\x03\x04"):  # Before torch 1.6 it was no archive.
+            _check_magic(file)
+            return serialization._legacy_load(file, "cpu", pickles, encoding="utf-8")
+        mapped = tensor_on(mapping, start, size, torch.uint8) if _is_mappable(file) else None
         with serialization._open_zipfile_reader(file) as archive:
+            if archive.has_record("constants.pkl"):
+                raise ValueError("it is a TorchScript program; save its state_dict() instead")
+            storage = None if mapped is None else mapped.untyped_storage()
             return serialization._load(
-                archive, "cpu", _weights_only_unpickler, overall_storage=storage, encoding="utf-8"
+                archive, "cpu", pickles, overall_storage=storage, encoding="utf-8"
             )
     except pickle.UnpicklingError as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise unsafe(what, found[1]) from None
-        raise ValueError("it holds more than tensors and plain values, or is damaged") from None
+        raise ValueError(f"torch's unpickler for untrusted files refuses it: {error}") from None
+
+
+def _check_magic(file: IO[bytes]) -> None:
+    try:
+        first = pickles.load(io.BytesIO(file.read(64)))
+    except Exception:  # The start of any other pickle fails in its own way.
+        first = None
+    if first != serialization.MAGIC_NUMBER:
+        raise ValueError("it is a plain pickle, or damaged; save it with torch.save")
+    file.seek(0)
 
 
 def unsafe(what: str, name: str) -> StateError:
@@ -70,10 +85,8 @@ def unsafe(what: str, name: str) -> StateError:
 
 
 def _is_mappable(file: IO[bytes]) -> bool:
-    """Whether its tensors lie in it as they would in memory. Before torch 1.6 it was no archive."""
+    """True if an archive's tensors lie in it as they would in memory."""
     try:
-        if file.read(4) != b"PK\x03\x04":
-            return False
         with zipfile.ZipFile(file) as archive:
             return all(
                 entry.compress_type == zipfile.ZIP_STORED

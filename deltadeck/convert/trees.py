@@ -1,4 +1,4 @@
-"""The trees that an export took from the ranks, as one."""
+"""What the converters ask of a state's trees."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,7 +8,7 @@ from deltadeck.train.restore.combine import combine
 
 
 def one_tree(encoded: Sequence[bytes]) -> dict[str, Node]:
-    """The first rank's state, with the sharded tensors that only the others list."""
+    """Combine the trees in an export. Release 0.1 wrote one for each rank that differed."""
     ranks = [nodes.decode(data) for data in encoded]
     return {
         name: combine([trees[name] for trees in ranks if name in trees], True, (name,))
@@ -17,7 +17,7 @@ def one_tree(encoded: Sequence[bytes]) -> dict[str, Node]:
 
 
 def plain_tables(trees: Mapping[str, Node]) -> set[str]:
-    """The tensors that lie in dicts and lists alone. The others are parts of a value."""
+    """Name the tensors that lie in dicts and lists alone. The others are parts of a value."""
 
     def walk(node: Node) -> Iterator[str]:
         if isinstance(node, Table):

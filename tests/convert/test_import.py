@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import deltadeck
+from deltadeck.store.backends.uri import open_store
 from tests.convert.states import awkward, noise
 from tests.exact import assert_same, deep_copy
 from tests.programs import steps
@@ -65,6 +67,76 @@ def test_views_sparse_tensors_and_plain_values_of_torch_save_arrive(
     save(value, tmp_path / "in")
     run("import", tmp_path / "in", folder_uri)
     assert_same(deltadeck.load(folder_uri), value)
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["archive", "legacy"])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
+def test_a_file_of_any_pickle_protocol_arrives(run, folder_uri, tmp_path, protocol, zipped):
+    # Names that the pickle also needs for classes, which protocol 4 takes from its memo.
+    words = ["torch", "collections", "OrderedDict", "é" * 300]
+    value = {"before": words[:2], **deep_copy(stepped()), "after": words, "same": (words, words)}
+    value["plain"] = [True, None, -7, 1 << 70, 1.5, b"\xff", bytearray(b"a"), 1j, torch.Size([2])]
+    value["sets"] = [set(), few := {"a", (1, 2)}, set(range(2500)), few]
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(value, tmp_path / "in", **options)
+    run("import", tmp_path / "in", folder_uri)
+    assert_same(deltadeck.load(folder_uri), value)
+
+
+@pytest.mark.parametrize(
+    ("save", "reason"),
+    [
+        (partial(torch.save, {"a": torch.ones(2)}, pickle_protocol=0), "pickle_protocol=0"),
+        (partial(torch.save, {"a": frozenset({1})}, pickle_protocol=4), "refers to frozenset"),
+        (partial(torch.save, torch.nn.ReLU(), pickle_protocol=5), "refers to torch.nn.*ReLU"),
+        (lambda path: path.write_bytes(pickle.dumps({"a": 1})), "it is a plain pickle"),
+        (lambda path: torch.jit.script(torch.nn.ReLU()).save(str(path)), "TorchScript"),
+    ],
+)
+def test_a_file_is_refused_for_its_true_reason(run, folder_uri, tmp_path, save, reason):
+    save(tmp_path / "in")
+    with pytest.raises(deltadeck.StateError, match=reason):
+        run("import", tmp_path / "in", folder_uri)
+
+
+def test_a_tied_tensor_is_stored_once_and_stays_tied(run, folder_uri, tmp_path):
+    table = noise(torch.complex128, 1000, 8)
+    torch.save({"odd": torch.ones(1), "a": table, "b": table, "c": table.clone()}, tmp_path / "in")
+    run("import", tmp_path / "in", folder_uri)
+    found = deltadeck.load(folder_uri)["model"]
+    assert_same([found[name] for name in "abc"], [table] * 3)
+    assert found["a"].data_ptr() == found["b"].data_ptr() != found["c"].data_ptr()
+    assert sum(size for _, size in open_store(folder_uri).entries("objects")) < 2.5 * table.nbytes
+
+
+def by_name(state):
+    model, optimizer = get_state_dict(state["model"], state["optimizer"])
+    return {"model": model, "optimizer": optimizer, "scheduler": state["scheduler"].state_dict()}
+
+
+@pytest.mark.parametrize(
+    ("layout", "arguments"),
+    [
+        (by_name, []),
+        (by_name, ["--name", "all"]),
+        (lambda state: {"app": by_name(state), "step": 3}, []),
+        (lambda state: state["model"].state_dict(), []),
+        (lambda state: {name: item.state_dict() for name, item in state.items()}, []),
+    ],
+    ids=["by name", "under --name", "nested", "bare", "numbered"],
+)
+def test_dcp_that_is_imported_and_exported_loads_in_the_code_that_saved_it(
+    run, folder_uri, tmp_path, layout, arguments
+):
+    original, other = stepped(), stepped()
+    train_step(original)
+    save_dcp(layout(original), tmp_path / "in")
+    run("import", tmp_path / "in", folder_uri, *arguments)
+    run("export", folder_uri, tmp_path / "out", "--format", "dcp")
+    dcp.load(expected := layout(stepped()), checkpoint_id=tmp_path / "in")
+    dcp.load(found := layout(other), checkpoint_id=tmp_path / "out")
+    assert_same(found, expected)
+    assert_same(other["model"].state_dict(), original["model"].state_dict())
 
 
 @pytest.mark.parametrize("kind", ["torch.save", "dcp", "dcp by name"])
@@ -139,7 +211,10 @@ def save_as_metadata(value, path):
     (path / ".metadata").write_bytes(pickle.dumps(value))
 
 
-@pytest.mark.parametrize("save", [torch.save, save_legacy, save_dcp, save_as_metadata])
+@pytest.mark.parametrize(
+    "save",
+    [torch.save, partial(torch.save, pickle_protocol=4), save_legacy, save_dcp, save_as_metadata],
+)
 def test_code_in_a_file_is_never_run(run, folder_uri, tmp_path, save):
     save({"a": MakesFolder(tmp_path / "ran"), "b": torch.ones(2)}, tmp_path / "in")
     with pytest.raises(deltadeck.StateError, match=r"posix\.mkdir.*could run code"):

@@ -19,6 +19,7 @@ def run(line):
 before = run("import small warm")
 for line in ("import large a", "export a dcp --format dcp", "import dcp b", "export b file"):
     run(line)
+run("export b out.pt")
 print((run("import file c") - before) << 10)
 """
 

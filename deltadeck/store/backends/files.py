@@ -19,15 +19,21 @@ _MOST_BUFFERS = 1024
 _LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
-def write_durably(file: FileIO, data: Bytes) -> None:
-    """Fill a new file, and return once its bytes are on the disk."""
+def write(file: FileIO, data: Bytes) -> None:
+    """Write all of `data` at the file's position, past the page cache if that can be done."""
+    start = file.tell()
     with memoryview(data) as view:
         if len(view) >= _DIRECT_BYTES:
             _write_directly(file, view, len(view) // _BLOCK * _BLOCK)
-        while (done := file.tell()) < len(view):
+        while (done := file.tell() - start) < len(view):
             file.write(view[done:])
-        if view:  # An empty file is only a name, which the folder's sync makes durable.
-            os.fdatasync(file)
+
+
+def write_durably(file: FileIO, data: Bytes) -> None:
+    """Write the end of a new file, and return once all its bytes are on the disk."""
+    write(file, data)
+    if file.tell():  # An empty file is only a name, which the folder's sync makes durable.
+        os.fdatasync(file)
 
 
 def _write_directly(file: FileIO, view: memoryview, size: int) -> None:

@@ -72,7 +72,9 @@ class S3Store(RemoteStore):
         return entries, token if more else None
 
     def _send(self, key: str, data: Bytes, exclusive: bool) -> bool:
-        extras = self._options.for_upload(data) | ({"IfNoneMatch": "*"} if exclusive else {})
+        extras = self._options.for_upload(data)
+        if exclusive:
+            extras["IfNoneMatch"] = "*"
         try:
             with memoryview(data) as view:
                 body: Any = _ViewFile(view)

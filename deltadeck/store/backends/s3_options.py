@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from deltadeck.errors import ConfigError
 from deltadeck.store.backends.interface import Bytes
 
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-_CHECKSUMS = {
+_CHECKSUMS: dict[str, tuple[str, Callable[[Bytes], bytes]]] = {
     "crc32": ("ChecksumCRC32", lambda data: zlib.crc32(data).to_bytes(4)),
     "sha256": ("ChecksumSHA256", lambda data: hashlib.sha256(data).digest()),
     "md5": ("ContentMD5", lambda data: hashlib.md5(data, usedforsecurity=False).digest()),
