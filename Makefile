@@ -86,6 +86,8 @@ endef
 	PATH="$(abspath .tools/node/bin):$$PATH" npm install --prefix .tools/azurite \
 		--ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0
 
-# Apart from .venv, since s3fs needs an older botocore than boto3 does.
+# Apart from .venv, since the product needs none of them.
 .tools/peers: | .venv/.dev
-	$(PIP) --target $@ --no-warn-conflicts 'dlrover[k8s]' s3fs
+	$(PIP) --target $@ --no-warn-conflicts 'dlrover[k8s]'
+	$(PIP) --target $@ --no-deps s3torchconnector s3torchconnectorclient \
+		runai-model-streamer runai-model-streamer-s3 humanize
