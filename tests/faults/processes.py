@@ -68,6 +68,18 @@ class Process:
         assert message, f"the process died with {self._process.exitcode}"
         return message[1]
 
+    def exit_code(self):
+        self._process.join(PATIENCE)
+        return self._process.exitcode
+
+    def terminate(self):
+        """SIGTERM. Returns the exit code."""
+        self._process.terminate()
+        return self.exit_code()
+
+    def close(self):
+        self.kill()
+
     def kill(self):
         """SIGKILL. Returns the descendants that the process had at that moment."""
         family = []
@@ -118,7 +130,11 @@ class Pod:
         self._port = free_port()
         arguments = ["--staging", str(self.folder), "--arena", self._arena]
         arguments += ["--host", "127.0.0.1", "--port", str(self._port)]
+        arguments += ["--directives", str(self.folder / "directives")]
         self.sidecar = Process(_sidecar, self.log, arguments, environment=self.environment)
+
+    def direct(self, **directives):
+        (self.folder / "directives").write_text(json.dumps(directives))
 
     def page(self, path):
         def fetch():

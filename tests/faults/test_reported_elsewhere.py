@@ -97,7 +97,7 @@ def test_a_64_mib_dev_shm_limits_nothing(folder_uri):
     assert size > 64 << 20
 
 
-def test_ctrl_c_in_mid_capture_stores_nothing_torn_and_restore_carries_on(
+def test_ctrl_c_in_mid_capture_stores_nothing_torn_and_the_next_save_works(
     folder_uri, enter_pod, monkeypatch
 ):
     def interrupt(*_):
@@ -110,9 +110,7 @@ def test_ctrl_c_in_mid_capture_stores_nothing_torn_and_restore_carries_on(
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(DirtyScanner, "gather", interrupt)
             life.train(1)
-        with pytest.raises(deltadeck.StagingError, match="cut short; call restore"):
-            life.ckpt.save()
-        assert life.ckpt.restore() == 2
+        life.secure(keep=True)
         life.train(4)
         life.secure()
     history.audit(folder_uri)

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import deltadeck
 from deltadeck.train.capture.writer import Writer
+from tests import minio
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, steps
 from tests.ranks import jobs, torchrec_jobs
@@ -217,3 +218,21 @@ def test_an_error_in_one_ranks_state_dict_reaches_the_others(outcomes, folder_ur
     first, second = outcomes(2, fails_on_one_rank, folder_uri)
     assert isinstance(first.value, ZeroDivisionError)
     assert "rank 0 failed: ZeroDivisionError" in str(second.value)
+
+
+def uses_a_store_of_its_own(uri, variables):
+    os.environ.update(variables[dist.get_rank()])
+    with pytest.raises(deltadeck.ConfigError) as refusal:
+        deltadeck.Checkpointer({"tensor": torch.zeros(3)}, uri.format(dist.get_rank()))
+    return str(refusal.value)
+
+
+def test_ranks_that_name_different_stores_are_refused(on_ranks, tmp_path):
+    for message in on_ranks(2, uses_a_store_of_its_own, f"{tmp_path}/{{}}", [{}, {}]):
+        assert f"rank 1 does not find in {tmp_path}/1 what rank 0 wrote to {tmp_path}/0" in message
+
+
+def test_one_uri_that_is_another_store_on_each_rank_is_refused(on_ranks, s3_uri, tmp_path):
+    with minio.running(tmp_path) as other:
+        for message in on_ranks(2, uses_a_store_of_its_own, s3_uri, [{}, other]):
+            assert "use a store that every node shares" in message

@@ -167,3 +167,18 @@ def test_a_value_that_cannot_be_stored_is_named_by_its_path(folder_uri):
         holder.value = "fine"
         ckpt.save()
     assert deltadeck.load(folder_uri) == {"trainer": {"value": "fine"}}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "cause"),
+    [
+        (0.8, "map names to numbers"),
+        ({1: 0.8}, "a metric's name is 1"),
+        ({"auc": "0.8"}, "'auc' is not one real number"),
+        ({"auc": None}, "'auc' is not one real number"),
+        ({"auc": torch.ones(2)}, "'auc' is not one real number"),
+    ],
+)
+def test_metrics_that_are_no_numbers_are_refused(stored, metrics, cause):
+    with pytest.raises(deltadeck.ConfigError, match=cause):
+        Checkpointer(build(), stored, read_only=True).save(metrics=metrics)

@@ -3,17 +3,19 @@
 import logging
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import deltadeck
 from deltadeck.reports import Directives
+from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.capture.writer import Written
 from deltadeck.train.schedule import Schedule, Stats
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, listed, sidecars, steps
-from tests.train.models import build, restored, train, train_step
+from tests.train.models import Holder, build, restored, train, train_step
 
 
 def test_bytes_written_follow_the_changed_rows_even_after_a_restart(uri):
@@ -172,3 +174,94 @@ def test_a_forked_child_never_saves(folder_uri):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
         assert steps(folder_uri) == []
     assert steps(folder_uri) == [1]
+
+
+def test_a_notebook_that_tries_an_optimizer_step_does_not_take_over(folder_uri, caplog):
+    state = build()
+    with deltadeck.Checkpointer(build(), folder_uri, every=1) as live:
+        live.step()
+        live.wait()
+        with deltadeck.Checkpointer(state, folder_uri) as notebook:
+            notebook.restore()
+            train_step(state)
+            with notebook.evaluating():
+                pass
+        assert "ending at step 2, which is not saved; step 1 is stored" in caplog.text
+        live.step()
+    assert steps(folder_uri) == [1, 2]
+
+
+def test_a_failed_restore_is_never_saved(tmp_path):
+    source, uri, table = tmp_path / "source", tmp_path / "new", torch.ones(100_000, 2)
+    with deltadeck.Checkpointer({"table": table}, source) as ckpt:
+        ckpt.step()
+    largest = max((source / "objects").iterdir(), key=lambda path: path.stat().st_size)
+    largest.write_bytes(bytes(largest.stat().st_size))
+    with deltadeck.Checkpointer({"table": table}, uri, init_from=source) as ckpt:
+        with pytest.raises(deltadeck.Damaged):
+            ckpt.restore()
+        for call in (ckpt.step, ckpt.save, lambda: ckpt.evaluating().__enter__()):
+            with pytest.raises(deltadeck.StateError, match=r"the last restore\(\) failed"):
+                call()
+    assert steps(uri) == []
+
+
+def test_a_periodic_checkpoint_that_fails_warns_and_is_made_good(pod, folder_uri, caplog):
+    holder, table = Holder(0), torch.zeros(9)
+    with deltadeck.Checkpointer({"holder": holder, "table": table}, every=1) as ckpt:
+        for step, holder.value in enumerate((1, print, print, 4)):
+            table[step] = 1
+            ckpt.step()
+            if step == 2:
+                assert "holder.value" in eventually(lambda: pod.status()["lanes"][0]["error"])
+        eventually(lambda: pod.status()["lanes"][0]["error"] is None)
+    assert caplog.text.count("a checkpoint failed, so step 1 stays the last") == 1
+    assert steps(folder_uri) == [1, 4]
+    assert_same(deltadeck.load(folder_uri)["table"], table)
+
+
+def test_a_failed_copy_into_the_arena_is_reported_and_tried_again(pod, folder_uri, monkeypatch):
+    def gather(*arguments):
+        def download():
+            if broken:
+                raise RuntimeError("CUDA error")
+
+        return [*original(*arguments), download]
+
+    original, broken, table = DirtyScanner.gather, True, torch.ones(9)
+    monkeypatch.setattr(DirtyScanner, "gather", gather)
+    with deltadeck.Checkpointer({"table": table}) as ckpt:
+        with pytest.raises(deltadeck.StagingError, match="CUDA error"):
+            ckpt.save()
+        assert steps(folder_uri) == []
+        broken = False
+        table[0] = 2
+        ckpt.step()
+    assert_same(deltadeck.load(folder_uri), {"table": table})
+
+
+def test_stats_count_all_that_was_written(pod, folder_uri):
+    def size():
+        folders = (Path(folder_uri, name) for name in ("objects", "catalog"))
+        return sum(path.stat().st_size for folder in folders for path in folder.iterdir())
+
+    holder = Holder({number: str(number) for number in range(50_000)})
+    with deltadeck.Checkpointer({"holder": holder, "table": torch.ones(900, 9)}, every=1) as ckpt:
+        ckpt.step()
+        ckpt.wait()
+        first = size()
+        assert ckpt.stats.last_written_bytes == pytest.approx(first, abs=2000)
+        holder.value[7] = "changed"
+        ckpt.step()
+    assert ckpt.stats.last_written_bytes == pytest.approx(size() - first, abs=2000)
+    assert ckpt.stats.written_bytes == pytest.approx(size(), abs=2000)
+
+
+def test_an_evaluation_checkpoints_only_an_unsaved_step_and_takes_no_step(pod, folder_uri):
+    with deltadeck.Checkpointer(build(), every=2) as ckpt:
+        for _ in range(3):
+            ckpt.step()
+            with ckpt.evaluating(), pytest.raises(deltadeck.ConfigError, match="between steps"):
+                ckpt.step()
+        assert ckpt.stats.checkpoints == 3
+    assert steps(folder_uri) == [1, 2, 3]
