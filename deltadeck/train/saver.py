@@ -115,8 +115,12 @@ class Saver:
             raise StateError(
                 f"{store.uri} holds checkpoints; call restore() first, or use another store"
             )
-        fork, rollback = (restored.fork, restored.rollback) if restored else (None, None)
-        return timeline.claim(store, fork, self._ranks.count, self._retention, rollback)
+        count, retention = self._ranks.count, self._retention
+        if restored is None:
+            return timeline.claim(store, None, count, retention, assumed=None)
+        return timeline.claim(
+            store, restored.fork, count, retention, restored.rollback, assumed=restored.head
+        )
 
     def _settle(self) -> int:
         # A rank that holds no table does not see a fused optimizer step.

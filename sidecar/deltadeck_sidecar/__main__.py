@@ -59,7 +59,8 @@ class _Sidecar:
             arena, listener = self._pod.open_staging()
         else:
             arena, listener = args.handles[0], socket.socket(fileno=args.handles[1])
-        self._watcher = Watcher(store, self._leads, period=30 if args.parent else 2)
+        period = 30 if args.parent else 2
+        self._watcher = Watcher(store, self._leads, period, lambda: self._lanes.directives.bound)
         self._lanes = Lanes(
             store, arena, parse_size(args.arena, "--arena"), self._watcher.ring_bell
         )

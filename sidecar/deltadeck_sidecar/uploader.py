@@ -16,6 +16,7 @@ from deltadeck.staging.arena import Ring, Slot, Word
 from deltadeck.staging.protocol import CommitNote, Note, PartNote
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog import timeline
+from deltadeck.store.catalog.commits import CommitEncoder
 from deltadeck.store.format import extents, keys, records
 from deltadeck_sidecar.budget import UploadBudget
 from deltadeck_sidecar.nans import has_nan
@@ -40,6 +41,7 @@ class Uploader:
         self._nans: set[tuple[int, str]] = set()
         self.durable: tuple[CommitNote, float] | None = None
         self.checkpoints = self.written_bytes = 0
+        self._encoder = CommitEncoder()
         self._bell = threading.Event()
         self._closed = False
         self._pool = ThreadPoolExecutor(_THREADS, "upload")
@@ -117,14 +119,13 @@ class Uploader:
         spilled = (self._persist(slot, self._store.get, key, limit) for key in note.spilled)
         record = b"".join([*spilled, slot.payload])
         try:
-            stored = self._persist(
-                slot, timeline.commit, self._store, note.point, note.rank, record, note.stamp
+            size = self._persist(
+                slot, timeline.commit, self._store, note.point, note.rank, record, note.stamp, self._encoder
             )
         except Superseded:
             # In the arena and before the slot is freed, so no wait can mistake this for success.
             self.ring.words[Word.SUPERSEDED] = 1
             return
-        size = stored or len(record)
         self.ring.words[Word.METADATA_BYTES] += size
         self.ring.words[Word.LAST_METADATA_BYTES] = size
         self.durable = note, time.time()

@@ -65,7 +65,7 @@ def arena_bytes():
 
 
 def test_the_arena_grows_to_hold_a_delta_and_is_given_back_after_small_ones(folder_uri):
-    holder = torch.nn.Module()
+    holder = torch.nn.Linear(1, 1)
     with deltadeck.Checkpointer({"holder": holder}, folder_uri, every=1) as ckpt:
         ckpt.step()
         assert arena_bytes() == 64 * MIB
