@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from deltadeck.store.format.policy import Retention
     from deltadeck.train.checkpointer import Checkpointer
     from deltadeck.train.restore.load import load
+    from deltadeck.train.restore.warm_start import WarmStart
 
 __all__ = [
     "Checkpointer",
@@ -38,6 +39,7 @@ __all__ = [
     "StateError",
     "StoreError",
     "Superseded",
+    "WarmStart",
     "load",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "EmbeddingServer": ("deltadeck.serve.server", "train,serve"),
     "Retention": ("deltadeck.store.format.policy", ""),
     "ServedModel": ("deltadeck.serve.nn", "train,serve"),
+    "WarmStart": ("deltadeck.train.restore.warm_start", "train"),
     "load": ("deltadeck.train.restore.load", "train"),
 }
 """Each lazy name's module, and the extras that it needs."""

@@ -21,6 +21,7 @@ from deltadeck.train.distributed.ranks import Ranks, launched
 from deltadeck.train.ending import Ending, raised_by_signal_handler
 from deltadeck.train.phase import Phase
 from deltadeck.train.restore.policy import Request, restore_run
+from deltadeck.train.restore.warm_start import WarmStart
 from deltadeck.train.saver import Saver, plain_tensors
 from deltadeck.train.schedule import Schedule, Stats
 from deltadeck.train.state.training_state import State
@@ -56,7 +57,7 @@ class Checkpointer:
         track: str = "scan",
         read_only: bool = False,
         retention: Retention | None = None,
-        init_from: Uri | None = None,
+        init_from: Uri | WarmStart | None = None,
         timeout: str | timedelta = "2m",
     ) -> None:
         if track not in ("scan", "lookups"):
@@ -110,10 +111,12 @@ class Checkpointer:
         request, saver = Request.of(self._state, step, exclude, options), self._saver
         if saver:
             saver.before_restore()
+        rollback = self._ranks.lead(lambda: saver.lane.link.directives.rollback) if saver else None
         self._enter(Phase.RESTORING)
         restored = restore_run(
             *(self._store, self._state, self._ranks, self._scanner, request),
             init_from=self._init_from,
+            rollback=rollback,
             writer=saver is not None,
             workload=os.environ.get(settings.WORKLOAD, "") if attachment.in_pod() else None,
         )

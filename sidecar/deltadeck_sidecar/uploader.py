@@ -120,7 +120,14 @@ class Uploader:
         record = b"".join([*spilled, slot.payload])
         try:
             size = self._persist(
-                slot, timeline.commit, self._store, note.point, note.rank, record, note.stamp, self._encoder
+                slot,
+                timeline.commit,
+                self._store,
+                note.point,
+                note.rank,
+                record,
+                note.stamp,
+                self._encoder,
             )
         except Superseded:
             # In the arena and before the slot is freed, so no wait can mistake this for success.

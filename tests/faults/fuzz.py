@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import msgspec
 import psutil
+import torch
 
 import deltadeck
 from deltadeck.merge import run
@@ -15,9 +16,8 @@ from deltadeck.store.backends.uri import open_store
 from deltadeck.store.format import records
 from tests.faults.crashes import EAGER
 from tests.faults.damage import restored, verify
-from tests.faults.workload import listed_steps
+from tests.faults.workload import checksum, listed_steps
 
-HEADER_BYTES = 16
 ENDLESS_LIST = b"\xdd\xff\xff\xff\xff"
 """Five bytes of MessagePack that announce four billion items."""
 _ODD = [
@@ -38,6 +38,11 @@ def _places(node):
             yield from _places(node[key])
 
 
+def _is_tree(holder, key):
+    """True for the bytes of an encoded state tree, which is MessagePack again."""
+    return key == "data" and isinstance(holder[key], bytes)
+
+
 def mutate(body, rng):
     """MessagePack with one value replaced, nudged, dropped or doubled, or with one byte changed."""
     if rng.random() < 0.1:
@@ -45,10 +50,10 @@ def mutate(body, rng):
         return body[:at] + rng.randbytes(rng.randrange(2)) + body[at + 1 :]
     root = msgspec.msgpack.decode(body)
     places = list(_places(root))
-    trees = [place for place in places if place[1] == "tree"]
+    trees = [place for place in places if _is_tree(*place)]
     holder, key = rng.choice(trees if trees and rng.random() < 0.3 else places)
     value, move = holder[key], rng.random()
-    if key == "tree":
+    if _is_tree(holder, key):
         holder[key] = mutate(value, rng)
     elif move < 0.1:
         del holder[key]
@@ -74,20 +79,38 @@ def limit_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
-def read_every_way(uri):
-    """Each reader gives a result or one of our own errors. Returns how many gave an error."""
+def _contents(value):
+    """The bytes of each tensor in a loaded state."""
+    if isinstance(value, torch.Tensor):
+        return {value.contiguous().flatten().view(torch.uint8).numpy().tobytes()} - {b""}
+    items = value.values() if isinstance(value, dict) else value
+    nested = isinstance(value, dict | list | tuple)
+    return set().union(*map(_contents, items)) if nested else set()
+
+
+def read_every_way(uri, truths):
+    """Each reader gives one of our own errors, or a true result. Returns how many gave an error.
+
+    A crafted record can rename, reshape or drop tensors. But those that come back must all be of
+    one of the `truths`, and a restore in place must give one of these whole.
+    """
+
+    def load():
+        found = _contents(deltadeck.load(uri))
+        assert any(found <= _contents(truth) for truth in truths), "load() made up a state"
+
+    def restore():
+        found = checksum(restored(uri))
+        assert any(found == checksum(truth) for truth in truths), "restore() made up a state"
 
     def verified():
         if error := verify(uri):
             raise error
 
-    readers = (
-        lambda: listed_steps(uri),
-        lambda: deltadeck.load(uri),
-        lambda: restored(uri),
-        verified,
-        lambda: run.merge(open_store(uri), EAGER),
-    )
+    def merge():
+        run.merge(open_store(uri), EAGER)
+
+    readers = (lambda: listed_steps(uri), load, restore, verified, merge, load, restore)
     results = 0
     for reader in readers:
         with suppress(deltadeck.DeltaDeckError):
@@ -101,16 +124,17 @@ def fuzz_records(_, sample, unfinished, root, seed, count):
     limit_memory()
     logging.disable()
     rng, outcomes = random.Random(seed), Counter()
+    truths = list(sample.history.states(listed_steps(str(sample.folder))[-1]))
     for number in range(count):
         source = unfinished if number % 4 == 0 else sample
         store = source.copy_to(f"{root}/{number}")
-        names = [key for key, data in source.objects.items() if data.startswith(b"DDCK")]
+        names = [key for key, data in source.objects.items() if data.startswith(b"DDC")]
         if source is not sample:
             names = [key for key in names if key not in sample.objects]
         key = rng.choice(names)
-        forge(store, key, mutate(source.objects[key][HEADER_BYTES:], rng))
+        forge(store, key, mutate(records.unpack(store.uri, key, source.objects[key])[1], rng))
         try:
-            outcomes["refused" if read_every_way(store.uri) else "read"] += 1
+            outcomes["refused" if read_every_way(store.uri, truths) else "read"] += 1
         except Exception as error:
             error.add_note(f"with a crafted {store.uri}/{key}")
             raise

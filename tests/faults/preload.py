@@ -9,6 +9,7 @@ from tests.minio import KEYS
 
 for name in (
     "pytest",
+    "torchdata.stateful_dataloader",
     "deltadeck.merge.run",
     "deltadeck.store.backends.s3",
     "deltadeck.train.checkpointer",

@@ -1,5 +1,10 @@
-"""`make soak`: every drill at length. The long outages run beside the rest, mostly asleep."""
+"""`make soak`: every drill at length. The long outages run beside the rest, mostly asleep.
 
+`SOAK_MINUTES` sets its length, and `SOAK_SEED` its faults. However short it is, it tries every
+store operation and runs each random drill once.
+"""
+
+import itertools
 import os
 import random
 import time
@@ -12,59 +17,69 @@ from tests.faults import fuzz
 from tests.faults import proxy as faults
 from tests.faults.crashes import crash_drill
 from tests.faults.damage import damage_drill
+from tests.faults.endings import ENDINGS, endings_drill
 from tests.faults.operations import WORK, commit_drill, operation_drill
 from tests.faults.processes import Process
 from tests.faults.weather import outage_drill, weather_drill
 from tests.faults.workload import LARGE
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(5400)]
-
 SEED = int(os.environ.get("SOAK_SEED", "1"))
+SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "30"))
+
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600 + 2 * SECONDS)]
 
 
-def drills(folder, s3, proxy, sample, seeds):
-    for number in range(2):
-        yield crash_drill(f"{folder}/pod-{number}", next(seeds), kills=35, in_pod=True)
-    yield crash_drill(f"{folder}/child", next(seeds), kills=15, in_pod=False)
-    yield crash_drill(f"{folder}/large", next(seeds), kills=10, in_pod=True, rows=LARGE)
-    yield crash_drill(f"{s3}/pod", next(seeds), kills=15, in_pod=True)
-    yield crash_drill(f"{s3}/child", next(seeds), kills=5, in_pod=False)
+def exhaustive_drills(folder, s3, proxy, sample):
     yield commit_drill(f"{s3}/commit", proxy)
     for work in WORK:
         yield operation_drill(sample, folder, work)
-    yield operation_drill(sample, s3, "merge", stride=11)
-    for number in range(3):
-        yield damage_drill(sample, f"{folder}/damage-{number}", next(seeds))
-    yield damage_drill(sample, f"{s3}/damage", next(seeds), harms_each=1)
-    for number in range(3):
-        yield weather_drill(f"{s3}/weather-{number}", proxy, next(seeds), count=120)
 
 
-def test_a_thousand_faults_lose_no_acknowledged_checkpoint_and_restore_nothing_wrong(
-    tmp_path, s3_uri, minio_settings, proxy, sample, capsys
+def random_drills(folder, s3, proxy, samples, seeds, on_s3):
+    """One round. The rounds take turns at which of the drills use the S3 server."""
+    first, second = (s3, folder) if on_s3 else (folder, s3)
+    yield endings_drill(f"{first}/endings-pod", next(seeds), len(ENDINGS), in_pod=True)
+    yield endings_drill(f"{second}/endings", next(seeds), len(ENDINGS) - 1, in_pod=False)
+    yield crash_drill(f"{second}/pod", next(seeds), kills=15, in_pod=True)
+    yield crash_drill(f"{first}/child", next(seeds), kills=5, in_pod=False)
+    yield crash_drill(f"{folder}/large", next(seeds), kills=3, in_pod=True, rows=LARGE)
+    yield damage_drill(samples[0], f"{first}/damage", next(seeds), harms_each=1)
+    yield weather_drill(f"{s3}/weather", proxy, next(seeds), count=60)
+    crafted = Process(fuzz.fuzz_records, *samples, f"{folder}/fuzz", next(seeds), 150).result()
+    yield Counter({f"crafted record, {outcome}": count for outcome, count in crafted.items()})
+    if on_s3:
+        yield operation_drill(samples[0], s3, "merge", stride=11)
+
+
+def test_no_fault_loses_an_acknowledged_checkpoint_or_restores_anything_wrong(
+    tmp_path, s3_uri, minio_settings, proxy, sample, unfinished, capsys
 ):
     started, rng, counts = time.monotonic(), random.Random(SEED), Counter()
     seeds = iter(lambda: rng.randrange(1 << 32), None)
+
+    def drills():
+        yield from exhaustive_drills(tmp_path, s3_uri, proxy, sample)
+        for number in itertools.count():
+            places = f"{tmp_path}/{number}", f"{s3_uri}/round-{number}"
+            for found in random_drills(*places, proxy, (sample, unfinished), seeds, number % 2):
+                yield found
+                if number and time.monotonic() - started > SECONDS:
+                    return
+            if time.monotonic() - started > SECONDS:
+                return
+
     with ThreadPoolExecutor(2) as pool:
         outages = [
-            pool.submit(outage_drill, f"{s3_uri}/{seconds}", minio_settings, seconds, fault)
-            for seconds, fault in ((600, faults.down), (120, faults.silent))
+            pool.submit(outage_drill, f"{s3_uri}/{fault.__name__}", minio_settings, seconds, fault)
+            for seconds, fault in ((min(600, int(SECONDS / 3)), faults.down), (120, faults.silent))
         ]
-        for found in drills(tmp_path, s3_uri, proxy, sample, seeds):
+        for found in drills():
             counts += found
             with capsys.disabled():
-                print(
-                    f"\n{counts.total():6} faults after {time.monotonic() - started:.0f} s", end=""
-                )
+                print(f"{counts.total():6} faults after {time.monotonic() - started:.0f} s")
         for outage in outages:
             counts += outage.result()
     with capsys.disabled():
         print("\n", *(f"{counts[kind]:6} {kind}" for kind in sorted(counts)), sep="\n")
         print(f"{counts.total():6} faults with seed {SEED}: nothing lost, no wrong restore")
-    assert counts.total() >= 1000
-
-
-@pytest.mark.parametrize("batch", range(4))
-def test_many_crafted_records_give_a_result_or_our_own_error(sample, unfinished, tmp_path, batch):
-    arguments = sample, unfinished, tmp_path, f"{SEED}-{batch}", 150
-    assert Process(fuzz.fuzz_records, *arguments).result().total() == 150
+    assert all(counts[f"end of two ranks by {ending}"] for ending in ENDINGS)

@@ -9,7 +9,7 @@ from deltadeck.merge import run
 from deltadeck.store.backends.uri import open_store
 from tests.faults import proxy as faults
 from tests.faults.crashes import EAGER
-from tests.faults.operations import litter
+from tests.faults.litter import litter
 from tests.faults.processes import PATIENCE
 from tests.faults.workload import History, Life, listed_steps, mark_of
 

@@ -55,8 +55,8 @@ def listed_steps(uri):
 class History:
     """What each life started from, and which checkpoints were acknowledged."""
 
-    def __init__(self, rows=SMALL):
-        self.rows, self.acknowledged = rows, []
+    def __init__(self, rows=SMALL, rank=0):
+        self.rows, self.rank, self.acknowledged = rows, rank, []
         self._starts = {0: new_state(rows)}
 
     def state_at(self, salt, step):
@@ -64,6 +64,11 @@ class History:
         while mark_of(state)[1] < step:
             advance(state, salt)
         return state
+
+    def states(self, last):
+        """Every state that some life could have reached, up to step `last`."""
+        for salt, start in self._starts.items():
+            yield from (self.state_at(salt, step) for step in range(mark_of(start)[1], last + 1))
 
     def descends(self, mark, ancestor):
         while mark[0] not in (0, ancestor[0]):
@@ -87,11 +92,11 @@ class History:
         steps, marks = listed_steps(uri), set()
         for step in steps:
             try:
-                state = deltadeck.load(uri, step)
+                state = deltadeck.load(uri, step, rank=self.rank)
             except deltadeck.NoCheckpoint:
                 assert step not in listed_steps(uri)  # A merge has dropped it meanwhile.
                 continue
-            self.check(state, step)
+            self.check({name: state[name] for name in self._starts[0]}, step)
             marks.add(mark_of(state))
         newest = steps[-RETENTION.keep_last :]
         horizon = newest[0] if len(newest) == RETENTION.keep_last else 0

@@ -84,6 +84,21 @@ def test_a_rollback_applies_once_for_each_workload(pod, monkeypatch):
     assert [restart(workload) for workload in "aaab"] == [2, 3, 4, 2]
 
 
+def test_a_rollback_that_the_resource_asks_for_applies_once_for_each_name(pod):
+    def restart():
+        with deltadeck.Checkpointer(build()) as ckpt:
+            step = ckpt.restore()
+            ckpt.step()
+        return step
+
+    train(build(), None, 5, every=1)
+    for name, expected in (("first", [2, 3]), ("second", [2])):
+        pod.kill()  # A new sidecar has read the file before any trainer attaches.
+        pod.directives.write_text(json.dumps({"rollback": [name, 2]}))
+        pod.start()
+        assert [restart() for _ in expected] == expected
+
+
 def test_a_second_checkpointer_on_the_lane_is_refused(pod):
     with deltadeck.Checkpointer(build()), pytest.raises(deltadeck.StagingError, match="another"):
         deltadeck.Checkpointer(build())
