@@ -58,7 +58,7 @@ class DeltaCheckpoint(Checkpoint):
             raise ConfigError(
                 f"{type(strategy).__name__} keeps the state in its own way; use one device or DDP"
             )
-        own = TrainerState(trainer)
+        own = TrainerState(trainer, self._options)
         optimizers = {f"optimizer{n or ''}": o for n, o in enumerate(trainer.optimizers)}
         state = {"model": pl_module, **optimizers, "trainer": own}
         self.checkpointer = Checkpointer(state, self._uri, **self._arguments)

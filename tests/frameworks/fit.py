@@ -7,6 +7,7 @@ import sys
 import lightning
 import pytest
 import torch
+import torchmetrics
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from deltadeck import StateError
@@ -81,13 +82,45 @@ class TwoOptimizers(Recommender):
 
     def training_step(self, batch):
         self.manual_backward(super().training_step(batch))
-        for optimizer in self.optimizers():
+        # The dense layers step at every third batch, and carry their gradients until then.
+        for optimizer in self.optimizers()[: 1 + (self.trainer.fit_loop.batch_idx % 3 == 2)]:
             optimizer.step()
             optimizer.zero_grad()
 
     def configure_optimizers(self):
         sparse = torch.optim.SparseAdam(self.items.parameters(), 0.01)
         return sparse, torch.optim.Adam(self.head.parameters(), 0.01)
+
+
+class Watching(Recommender):
+    """Goes by its training metrics, which an epoch sums up."""
+
+    def __init__(self, interrupt):
+        super().__init__(interrupt)
+        self.seen = torchmetrics.CatMetric()
+        self.error = torchmetrics.MeanSquaredError()
+
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        self.seen.update(loss.detach())
+        self.error(batch[1] + loss.detach(), batch[1])
+        self.log_dict({"mean": loss, "error": self.error}, on_step=False, on_epoch=True)
+        self.log("worst", loss, on_step=True, on_epoch=True, reduce_fx="max")
+        return loss
+
+    def on_train_epoch_end(self):
+        logged = self.trainer.callback_metrics
+        total = logged["mean"] + logged["error"] + logged["worst_epoch"] + self.seen.compute().sum()
+        self.temperature += total / 1000
+
+
+def at_rate(rate):
+    class Decaying(Recommender):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), rate)
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n)]
+
+    return Decaying
 
 
 def fit(

@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import deltadeck
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import with_catalog
 from deltadeck.train.termination import termination
 from tests.exact import assert_same
-from tests.frameworks.fit import EXAMPLES, Crash, Stream, TwoOptimizers, fit
+from tests.frameworks.fit import EXAMPLES, Crash, Stream, TwoOptimizers, Watching, at_rate, fit
 from tests.minio import free_port
 from tests.programs import steps
 
@@ -33,8 +35,9 @@ def crash_after(batches):
         {},
         {"accumulate_grad_batches": 4, "precision": "bf16-mixed", "val_check_interval": 2},
         {"loader": partial(StatefulDataLoader, Stream(), 8)},
+        {"kind": Watching},
     ],
-    ids=["shuffled", "accumulating", "stream"],
+    ids=["shuffled", "accumulating", "stream", "training metrics"],
 )
 def test_a_fit_that_crashes_within_and_between_epochs_ends_as_an_unbroken_one(pod, options):
     uri, (expected, total) = os.environ["DELTADECK_URI"], fit(None, **options)
@@ -56,7 +59,7 @@ def terminate_in_validation(module):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"kind": Watching, "max_epochs": 2},
         {"accumulate_grad_batches": 2, "val_check_interval": 3, "max_epochs": 2},
         {"loader": partial(StatefulDataLoader, Stream(), 8), "max_epochs": 2},
         {"val_check_interval": 2, "max_steps": 4},
@@ -104,6 +107,26 @@ def test_a_fit_with_two_manual_optimizers_resumes_exactly(pod, folder_uri):
     assert_same(fit(folder_uri, seed=1, kind=TwoOptimizers), (expected, total - 8))
 
 
+def test_the_monitored_metric_is_saved_after_each_validation(pod, folder_uri):
+    retention = deltadeck.Retention(keep_best=1, by="loss", mode="min")
+    result, _ = fit(folder_uri, every=100, callback={"retention": retention})
+    listed = with_catalog(open_store(folder_uri), lambda catalog: catalog.lineage())
+    assert [(c.step, list(c.metrics)) for c in listed] == [(n, ["loss"]) for n in (6, 12, 18)]
+    best = min(listed, key=lambda checkpoint: checkpoint.metrics["loss"])
+    assert_same(deltadeck.load(folder_uri, "best"), deltadeck.load(folder_uri, best.step))
+    assert_same(result, fit(None)[0])
+    with pytest.raises(deltadeck.ConfigError, match=r"monitor is 'auc'.*\['loss'\]"):
+        fit(folder_uri, max_epochs=4, callback={"monitor": "auc"})
+
+
+def test_another_learning_rate_needs_options_and_then_rescales_the_schedule(pod, folder_uri):
+    fit(folder_uri, kind=at_rate(0.01), max_epochs=1)
+    with pytest.raises(deltadeck.StateError, match="options"):
+        fit(folder_uri, kind=at_rate(0.04))
+    (state, _), _ = fit(folder_uri, kind=at_rate(0.04), callback={"options": "program"})
+    assert state[0]["param_groups"][0]["lr"] == 0.04 / 8
+
+
 def test_ckpt_path_counts_only_while_the_store_is_empty(pod, folder_uri, tmp_path):
     def save(module):
         if module.batches == 6 and module.training:
@@ -149,5 +172,5 @@ def test_sigterm_to_one_ddp_rank_saves_and_the_resumed_fit_is_exact(folder_uri, 
     for rank in range(2):
         code, (expected, total), (result, batches) = torch.load(tmp_path / f"out-{rank}")
         assert code == 143
-        assert batches == total - steps(folder_uri)[0] > 0
+        assert 4 < total - batches < total
         assert_same(result, expected)

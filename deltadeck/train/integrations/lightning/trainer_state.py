@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from deltadeck.train.integrations.lightning import running_metrics
 from deltadeck.train.state.adapters import RngAdapter, adapters_of
+from deltadeck.train.state.options import rebase
 
 _FETCHER_STATE = ("fetched", "done", "batches")
 """From a loader with no length, Lightning holds one batch in advance."""
@@ -14,8 +16,8 @@ _FETCHER_STATE = ("fetched", "done", "batches")
 class TrainerState:
     """Lightning's own checkpoint, less the model and the optimizers, and plus what it forgets."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, options: str | None) -> None:
+        self._trainer, self._options = trainer, options
         self._loop: Any = trainer.fit_loop
         self._rng: Any = None
         self.restored: dict[str, Any] | None = {}
@@ -38,13 +40,15 @@ class TrainerState:
         for owner in filter(None, (module, trainer.datamodule)):  # type: ignore[attr-defined]
             checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_KEY, None)
             checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
-        accumulating = module.automatic_optimization and self._accumulating()
+        # Under manual optimization, only the program knows which gradients it will still use.
+        accumulating = not module.automatic_optimization or self._accumulating()
         return {
             "checkpoint": checkpoint,
             "loaders": checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader"),
             "fetcher": {k: v for k, v in vars(fetcher).items() if k in _FETCHER_STATE},
             "metrics": dict(trainer.callback_metrics),
             "gradients": {k: p.grad for k, p in module.named_parameters() if accumulating},
+            "running_metrics": running_metrics.save(trainer),
             "validation_due": self.validation_due,
         }
 
@@ -78,8 +82,13 @@ class TrainerState:
         loop._data_fetcher.iterator = iter(loop._combined_loader)
         vars(loop._data_fetcher).update(state["fetcher"])
         self._trainer.callback_metrics.update(state["metrics"])
+        if "running_metrics" in state:
+            running_metrics.load(self._trainer, state["running_metrics"])
         for name, gradient in state["gradients"].items():
             self._trainer.lightning_module.get_parameter(name).grad = gradient
+        if self._options == "program":
+            for config in self._trainer.lr_scheduler_configs:
+                rebase(config.scheduler)
         for inner in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
             inner.on_iteration_done()
         RngAdapter(None).load(self._rng)
