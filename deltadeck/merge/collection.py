@@ -48,7 +48,7 @@ def is_settled(key: str, frontier: Point, version: int, ledger: int) -> bool:
 
 
 def list_garbage(
-    catalog: Catalog, frontier: Point, needed: Words, state_bytes: int
+    catalog: Catalog, frontier: Point, needed: Words, list_bytes: int
 ) -> tuple[list[Garbage], int]:
     """For the next merge: store lists of what it leaves unused, the last merge's lists included.
 
@@ -68,9 +68,9 @@ def list_garbage(
                 if is_settled(key, frontier, version, catalog.found.number):
                     yield key, size
 
-    # In several lists, so that the bound on bytes takes no more than it has to.
-    largest = max(state_bytes // 2, 1 << 20)
-    for batch in constrained_batches(unused(), largest, _LIST_NAMES, lambda e: e[1], strict=False):
+    for batch in constrained_batches(
+        unused(), list_bytes, _LIST_NAMES, lambda e: e[1], strict=False
+    ):
         key, names = keys.garbage(version), [name for name, _ in batch]
         records.save(store, key, GarbageList(names))
         lists.append(Garbage(key, version, time.time(), sum(size for _, size in batch)))

@@ -1,5 +1,6 @@
 """The last step of a merge: the indexes, the history and the ledger that make its work count."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -109,8 +110,8 @@ def _prepare(catalog: Catalog, plan: Plan, uses: Uses, listed: int, reindex: boo
         unknown = {p: c for p, c in uses.items() if p > ledger.frontier or p >= plan.point}
         parts.append(usage.before(known, min(unknown)))
         del known
-    reindex = reindex and bool(plan.tasks or head.first <= head.point.seq)
-    base, deltas = keys.base(plan.point, version) if reindex else None, 0
+    outdated = reindex and (plan.tasks or head.first <= head.point.seq)
+    base, deltas = keys.base(plan.point, version) if outdated else None, 0
     for rows, size in _Indexer(catalog, plan, unknown, base).run():
         parts.append(rows)
         deltas += size
@@ -124,7 +125,9 @@ def _prepare(catalog: Catalog, plan: Plan, uses: Uses, listed: int, reindex: boo
         [*catalog.history.timelines, *ended],
         [finding for finding in catalog.findings.all if finding.point <= plan.point],
     )
-    garbage, stored = collection.list_garbage(catalog, plan.point, rows[0], head.size)
+    # In several lists, so that the bound on bytes takes no more than it has to.
+    list_bytes = max(head.size // 2, 1 << 20) if reindex else sys.maxsize
+    garbage, stored = collection.list_garbage(catalog, plan.point, rows[0], list_bytes)
     names = keys.history(version), keys.usage(version)
     stored += records.save(store, names[0], history)
     usage.save(store, names[1], rows)

@@ -94,8 +94,8 @@ def _make_room(store: Store, options: Options) -> int:
         try:
             publish_ledger(catalog, plan, options.retention, drop=True, reindex=False)
         except Full:  # There is no room even for a ledger, so give up what can be worked out again.
-            ledgers.prune(store, catalog.found, kept=1)
             store.delete([keys.root(point) for point in catalog.fresh[:-1]])
+            ledgers.prune(store, catalog.found, kept=2)
             publish_ledger(catalog, plan, options.retention, drop=True, reindex=False)
 
     deleted = collection.collect(store, grace=0, spare_readers=False)[0]

@@ -1,4 +1,4 @@
-"""Saves, merges, collection, rollbacks, restarts and readers, in any order, lose nothing."""
+"""Saves, merges, rollbacks, restarts, tags, followers and readers, in any order, lose nothing."""
 
 import shutil
 import threading
@@ -19,10 +19,12 @@ import deltadeck
 from deltadeck.merge import run
 from deltadeck.merge.planner import Bound
 from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog import labels
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
 from deltadeck.verify.checkpoints import Verifier
 from tests.exact import assert_same, deep_copy
 from tests.programs import steps
+from tests.train.models import Holder
 
 KEEP_LAST = 3
 BOUNDS = st.sampled_from([Bound(1.0), Bound(1.2), Bound(9.0, layers=1), Bound(9.0)])
@@ -50,8 +52,10 @@ class Run(RuleBasedStateMachine):
         shutil.rmtree(uri, ignore_errors=True)
         torch.manual_seed(0)
         self.uri, self.store = uri, open_store(uri)
-        self.state = {"large": torch.rand(2200, 512), "small": torch.rand(900, 5)}
-        self.lineage, self.owed, self.kept = {}, [], {}
+        self.state = {"large": Holder(torch.rand(2200, 512)), "small": Holder(torch.rand(900, 5))}
+        self.lineage, self.owed, self.kept, self.tags = {}, [], {}, {}
+        self.followed = None
+        """While a follower lives: the steps that it has yet to take."""
         self.ckpt = None
         self.restart()
 
@@ -74,14 +78,17 @@ class Run(RuleBasedStateMachine):
     def save(self, shares, keep):
         self.lineage = {step: copy for step, copy in self.lineage.items() if step <= self.step}
         self.owed = [step for step in self.owed if step <= self.step]
+        self.followed = self.followed and [step for step in self.followed if step <= self.step]
         for number, share in enumerate(shares):
-            for table in self.state.values():
+            for table in (holder.value for holder in self.state.values()):
                 table[torch.rand(len(table)) < share] += 1
             self.step += 1
             self.ckpt.step()
             self.ckpt.save(keep=keep and number == 2)
             self.lineage[self.step] = deep_copy(self.state)
             self.owed = [*self.owed, self.step][-KEEP_LAST:]
+            if self.followed is not None:
+                self.followed.append(self.step)
         self.ckpt.wait()
         if keep and len(shares) == 3:
             self.kept[Catalog(self.store).head] = self.lineage[self.step]
@@ -93,6 +100,40 @@ class Run(RuleBasedStateMachine):
         self.step = self.ckpt.restore(listed[choice % len(listed)])
         assert_same(deep_copy(self.state), self.lineage[self.step])
 
+    @rule(name=st.sampled_from(["large", "small"]), rows=st.sampled_from([700, 2048, 2050, 4300]))
+    def resize(self, name, rows):
+        old = self.state[name].value
+        self.state[name].value = torch.cat([old, torch.rand(rows, old.shape[1])])[:rows].clone()
+        self.save([0.01], keep=False)
+
+    @precondition(lambda self: self.lineage)
+    @rule(choice=st.integers(0, 99), name=st.sampled_from(["prod", "canary"]))
+    def tag(self, choice, name):
+        listed = steps(self.uri)
+        step = listed[choice % len(listed)]
+        labels.tag(self.store, name, step)
+        self.tags[name] = self.lineage[step]
+
+    @precondition(lambda self: self.lineage)
+    @rule(choice=st.integers(0, 99), keep=st.booleans())
+    def keep_or_release(self, choice, keep):
+        listed = Catalog(self.store).lineage()
+        checkpoint = listed[choice % len(listed)]
+        labels.edit(self.store, checkpoint.step, keep=keep)
+        self.kept[checkpoint.point] = self.lineage[checkpoint.step]
+        if not keep:
+            del self.kept[checkpoint.point]
+            labels.untag(self.store, "canary")
+            self.tags.pop("canary", None)
+
+    @precondition(lambda self: self.lineage)
+    @rule(choice=st.integers(0, 99), alive=st.sampled_from([True, True, False]))
+    def follow(self, choice, alive):
+        listed = Catalog(self.store).lineage()
+        place, *later = listed[choice % len(listed) :]
+        labels.follow(self.store, "evaluator", place.point, 600 * alive)
+        self.followed = [checkpoint.step for checkpoint in later] if alive else None
+
     @rule(bound=BOUNDS, grace=st.sampled_from([0, 0, 600]), workers=st.sampled_from([1, 1, 2]))
     def merge(self, bound, grace, workers):
         options = run.Options(bound=bound, grace=grace, workers=workers, index=workers - 1)
@@ -102,7 +143,7 @@ class Run(RuleBasedStateMachine):
         self.save([share], keep=False)
         self.merge(Bound(1.0), grace=0, workers=1)
 
-    @rule(bound=BOUNDS, operation=st.integers(0, 25), share=st.sampled_from([0.2, 1]))
+    @rule(bound=BOUNDS, operation=st.integers(0, 70), share=st.sampled_from([0.2, 1]))
     def merge_is_overtaken(self, bound, operation, share):
         run.merge(
             Interrupted(self.store, operation, partial(self.overtake, share)),
@@ -110,7 +151,7 @@ class Run(RuleBasedStateMachine):
         )
 
     @precondition(lambda self: self.lineage)
-    @rule(operation=st.integers(0, 8), share=st.sampled_from([0.2, 1]))
+    @rule(operation=st.integers(0, 14), share=st.sampled_from([0.2, 1]))
     def reader_is_overtaken(self, operation, share):
         def read(catalog):
             Verifier(catalog).verify(catalog.head)
@@ -125,10 +166,12 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def what_retention_owes_is_listed_and_exact(self):
         listed = steps(self.uri)
-        assert set(self.owed) <= set(listed)
+        assert {*self.owed, *(self.followed or ())} <= set(listed)
         for step in listed:
             assert_same(deltadeck.load(self.uri, step), self.lineage[step])
         assert self.kept.keys() <= set(Catalog(self.store).points())
+        for name, copy in self.tags.items():
+            assert_same(deltadeck.load(self.uri, name), copy)
 
 
 def test_no_order_of_events_loses_or_alters_a_retained_checkpoint(pod, folder_uri):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from deltadeck.errors import Damaged, NoCheckpoint
+from deltadeck.errors import ConfigError, Damaged, NoCheckpoint
 from deltadeck.store.backends.interface import Missing, Store
 from deltadeck.store.catalog import ledgers, readers, roots
 from deltadeck.store.catalog.indexes import in_parallel, read_commit
@@ -21,7 +21,7 @@ from deltadeck.store.format import format1, index, keys, records
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.index import Totals
 from deltadeck.store.format.keys import Point
-from deltadeck.store.format.ledger import NOWHERE, History, Timeline
+from deltadeck.store.format.ledger import NOWHERE, Follower, History, Timeline
 from deltadeck.store.format.policy import Retention
 from deltadeck.store.format.records import Checkpoint, Chunk
 
@@ -69,14 +69,7 @@ class Catalog:
 
     @cached_property
     def history(self) -> History:
-        key = self.ledger.history
-        if key is None:
-            return History()
-        if keys.LEDGER.fullmatch(key):
-            return format1.history(self.store, key, self.ledger.timelines)
-        if not keys.SUMMARY.fullmatch(key):
-            raise Damaged(f"{self._ledger_name} names an impossible history")
-        return records.fetch(self.store, key, History)
+        return ledgers.history(self.store, self.found)
 
     @cached_property
     def timelines(self) -> dict[int, Timeline]:
@@ -108,6 +101,10 @@ class Catalog:
         return self.ledger.tags
 
     @property
+    def followers(self) -> dict[str, Follower]:
+        return self.ledger.followers
+
+    @property
     def rollbacks(self) -> list[tuple[str, int]]:
         """The names and steps of the rollbacks that led to the newest checkpoint."""
         lines = (self.timelines.get(number) for number in self._lineage.ends)
@@ -115,7 +112,11 @@ class Catalog:
 
     @cached_property
     def findings(self) -> Findings:
-        return Findings(self.history.findings, self.found.listing, self.ledger.frontier)
+        listing = self.found.listing
+        if self.fresh and keys.root(self.fresh[-1]) not in listing:
+            # The head may have come after the listing, and so may the markers that precede it.
+            listing = listing | self.store.list(keys.CATALOG)
+        return Findings(self.history.findings, listing, self.ledger.frontier)
 
     def finite(self, point: Point) -> bool:
         """False if it holds a NaN, or an infinity in a table that began the run with none."""
@@ -324,6 +325,14 @@ class Catalog:
             f"{self.store.uri} has no checkpoint of step {step}; the nearest are"
             f" {', '.join(map(str, nearest))}"
         )
+
+
+def check_step(step: int | str | None) -> int | str | None:
+    if step is None or isinstance(step, str):
+        return step
+    if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
+        raise ConfigError(f"step is {step!r}; give a whole number, a tag, or None for the newest")
+    return int(step)
 
 
 def one_for_each_step(lineage: Iterable[Checkpoint]) -> list[Checkpoint]:

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
-from deltadeck.errors import StoreError
+from deltadeck.errors import Damaged, StoreError
 from deltadeck.store.backends.interface import Missing, Store
 from deltadeck.store.format import format1, keys, records
-from deltadeck.store.format.ledger import Latest, Ledger
+from deltadeck.store.format.ledger import History, Latest, Ledger
 
 KEPT_LEDGERS = 8
 
@@ -48,6 +48,17 @@ def successor(store: Store, found: Newest) -> int | None:
     if store.exists(keys.ledger(found.number + 1)):
         return found.number + 1
     return None if _stands(store, found) else 0
+
+
+def history(store: Store, found: Newest) -> History:
+    key = found.ledger.history
+    if key is None:
+        return History()
+    if keys.LEDGER.fullmatch(key):
+        return format1.history(store, key, found.ledger.timelines)
+    if not keys.SUMMARY.fullmatch(key):
+        raise Damaged(f"{store.uri}/{keys.ledger(found.number)} names an impossible history")
+    return records.fetch(store, key, History)
 
 
 def append(store: Store, found: Newest, ledger: Ledger) -> bool:

@@ -65,7 +65,11 @@ def table_hash(table: str) -> str:
 
 def values(kind: str, point: Point, table: str, rank: int) -> str:
     """The marker that a rank's rows of a table hold a "nan" or an "inf", or are "finite" again."""
-    return f"catalog/{kind}-{point}-{table_hash(table)}-{rank:06d}"
+    return finding(kind, point, table_hash(table), rank)
+
+
+def finding(kind: str, point: Point, hashed_table: str, rank: int) -> str:
+    return f"catalog/{kind}-{point}-{hashed_table}-{rank:06d}"
 
 
 def nan(point: Point, table: str) -> str:
@@ -130,6 +134,11 @@ def point_in(match: re.Match[str]) -> Point:
 def point_of(object_key: str) -> Point:
     """The checkpoint that a data object was written for."""
     return Point(int(object_key[8:16]), int(object_key[17:29]))
+
+
+def rank_of(part_key: str) -> int:
+    """The rank that wrote a data object which is no merge's."""
+    return int(part_key[31:37])
 
 
 def is_merged(object_key: str) -> bool:

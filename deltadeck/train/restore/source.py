@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from deltadeck.errors import ConfigError
 from deltadeck.store.backends.interface import Store
-from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.catalog.catalog import Catalog, check_step
 from deltadeck.store.catalog.manifest import Manifest
 from deltadeck.store.catalog.tables import StoredTable, Tables
 from deltadeck.store.format import nodes
@@ -15,13 +14,7 @@ from deltadeck.store.format.nodes import Node
 from deltadeck.store.format.records import Checkpoint, Shard
 from deltadeck.train.restore.combine import combine
 
-
-def check_step(step: int | str | None) -> int | str | None:
-    if step is None or isinstance(step, str):
-        return step
-    if isinstance(step, bool) or not hasattr(step, "__index__") or step < 0:
-        raise ConfigError(f"step is {step!r}; give a whole number, a tag, or None for the newest")
-    return int(step)
+__all__ = ["Choice", "Source", "check_step"]
 
 
 class Choice(NamedTuple):
