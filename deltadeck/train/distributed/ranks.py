@@ -141,10 +141,6 @@ class Ranks:
         answer: Answer = pickle.loads(own.numpy().data)
         return answer
 
-    def gather(self, action: Callable[[], Value]) -> list[Value]:
-        """Every rank's result, on every rank. Its traffic is quadratic in ranks."""
-        return self.decide(action, list)
-
     def meet(self, timeout: float | None = None) -> None:
         """Wait for every rank to be closing. Raises if one trains on, is gone, or is late."""
         if self._group is not None:
