@@ -33,6 +33,9 @@ class Written(NamedTuple):
     """The part of `size` that is the drafted commit."""
     tables: Mapping[str, tuple[int, int]]
     """For each table that anything was written of: those bytes, and the bytes that it holds."""
+    tree: bytes = b""
+    shards: Sequence[Shard] = ()
+    """The commit's tree and shards."""
 
     @property
     def largest(self) -> tuple[str, float]:
@@ -58,6 +61,7 @@ class Draft(NamedTuple):
     """An encoded commit, as the payloads and notes of its slots. Most commits need only one."""
 
     slots: list[tuple[memoryview, bytes]]
+    state: RankState
 
     @property
     def sizes(self) -> list[int]:
@@ -171,7 +175,7 @@ class Stager:
         spilled = [key for key, _ in zip(self._keys(), heads, strict=False)]
         notes: list[protocol.Note] = [protocol.PartNote(key, []) for key in spilled]
         notes.append(protocol.CommitNote(self._point, rank, capture.step, self._stamp, spilled))
-        return Draft(list(zip([*heads, tail], map(protocol.encode, notes), strict=True)))
+        return Draft(list(zip([*heads, tail], map(protocol.encode, notes), strict=True)), state)
 
     def commit(self, draft: Draft) -> Written:
         """Hand over a draft that fits the lane."""
@@ -191,7 +195,8 @@ class Stager:
         written, self._written = self._written, defaultdict(int)
         record_size, self._spilled = self._spilled + len(tail), 0
         tables = {name: (size, held.get(name, 0)) for name, size in written.items()}
-        return Written(sum(written.values()) + record_size, sum(held.values()), record_size, tables)
+        size, state = sum(written.values()) + record_size, draft.state
+        return Written(size, sum(held.values()), record_size, tables, state.tree, state.shards)
 
     def _spill(self, payload: memoryview, note: bytes) -> None:
         """Send a piece of a large commit ahead, as an object that the sidecar reads back."""
