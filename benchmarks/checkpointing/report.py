@@ -1,20 +1,29 @@
-"""From results to the tables and the plot of docs/benchmarks.md."""
+"""From results to the tables of docs/benchmarks.md."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from benchmarks.checkpointing.suite import Results
-from benchmarks.checkpointing.systems import DCP, LOOKUPS, OURS
+from benchmarks.checkpointing.systems import DCP, LOOKUPS, OURS, SAFETENSORS
+from benchmarks.checkpointing.trial import Figures
 from deltadeck.units import format_size
 
-Figures = dict[str, Any]
+_TITLES = {
+    "interval": "Shortest interval",
+    "stall": "Stall",
+    "lost": "Training lost",
+    "merging": "Merging",
+    "durable": "Until durable",
+    "restore": "Restore",
+    "written": "Written",
+    "memory": "Extra memory",
+}
 
 
 def seconds(value: float) -> str:
     if abs(value) >= 0.9995:
-        return f"{value:.1f} s" if value >= 10 else f"{value:.2f} s"
+        return f"{value:.0f} s" if value >= 100 else f"{value:.{1 + (value < 10)}f} s"
     return f"{value * 1e3:.0f} ms" if value >= 0.01 else f"{value * 1e3:.1f} ms"
 
 
@@ -27,133 +36,146 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def figures_of(rows: Results, system: str, label: str | None = None) -> Figures:
-    return next(r["figures"] for r in rows if r["system"] == system and label in (None, r["label"]))
+def best_peer(figures: Figures, figure: str) -> tuple[float, str]:
+    return min((own[figure], name) for name, own in figures.items() if name not in (OURS, LOOKUPS))
 
 
-def best_peer(rows: Results, figure: str, label: str | None = None) -> tuple[float, str]:
-    return min(
-        (row["figures"][figure], row["system"])
-        for row in rows
-        if row["system"] not in (OURS, LOOKUPS) and row["figures"] and label in (None, row["label"])
-    )
+def gain(figures: Figures, figure: str, ours: str = OURS, peer: str | None = None) -> float:
+    """A peer's figure, by default the best one's, divided by DeltaDeck's."""
+    theirs = figures[peer][figure] if peer else best_peer(figures, figure)[0]
+    own = figures[ours][figure]
+    # Noise can make the training that was lost seem less than the stall, which it cannot be.
+    return theirs / (max(own, figures[ours].get("stall", 0)) if figure == "lost" else own)
 
 
-def systems(rows: Results) -> str:
-    timed = ("stall", "lost", "durable", "restore")
+def _systems(figures: Figures, columns: Sequence[str], compared: Sequence[str]) -> str:
+    def cell(figure: str, value: float) -> str:
+        if figure in ("written", "memory"):
+            return format_size(max(int(value), 0))
+        return seconds(value) if value else ""
+
+    names = sorted(figures, key=lambda name: (name != OURS, name != LOOKUPS))
+    lines = [[name, *(cell(c, figures[name][c]) for c in columns)] for name in names]
+    for name, mode in ((OURS, "default"), (LOOKUPS, "lookups")):
+        if name in figures:
+            gains = (f"**{times(gain(figures, c, name))}**" * (c in compared) for c in columns)
+            lines.append([f"**Best peer ÷ DeltaDeck, {mode}**", *gains])
+    return table(("", *map(_TITLES.__getitem__, columns)), lines)
+
+
+def frequency(results: Results) -> str:
+    text = _systems(results[""], ("interval", "lost", "merging", "written"), ["interval"])
+    return f"{text}\n\nA step of 240 samples takes {seconds(results[''][OURS]['step'])}."
+
+
+def folder(results: Results) -> str:
+    compared = ("stall", "lost", "durable", "written")
+    return _systems(results[""], (*compared, "memory"), compared)
+
+
+def minio(results: Results) -> str:
+    compared = ("stall", "lost", "durable", "restore", "written")
+    return _systems(results[""], compared, compared)
+
+
+def sweep(results: Results, title: str) -> str:
+    lines = []
+    for label, figures in results.items():
+        ours, (theirs, peer) = figures[OURS], best_peer(figures, "stall")
+        cells = {title: label, "Best peer's stall": f"{seconds(theirs)}, {peer.split()[0]}"}
+        for head, name, figure in (
+            ("Stall, gain", OURS, "stall"),
+            ("With lookups, gain", LOOKUPS, "stall"),
+            ("Until durable, gain", OURS, "durable"),
+        ):
+            if figure in figures.get(name, ()):
+                cells[head] = (
+                    f"{seconds(figures[name][figure])}, {times(gain(figures, figure, name))}"
+                )
+        lines.append(cells | {"Written ÷ changed": f"{ours['written'] / ours['changed']:.3f}"})
+    return table(list(lines[0]), [list(cells.values()) for cells in lines])
+
+
+def restores(results: Results) -> str:
+    chains = {"base": "a base", "deltas": "ten deltas"}
     lines = [
         [
-            row["system"],
-            *(seconds(f[k]) for k in timed),
-            *(format_size(f[k]) for k in ("written", "memory")),
+            f"{label}, {chain}",
+            "cold" if cold else "warm",
+            seconds(figures[OURS][figure]),
+            *(
+                f"{seconds(figures[peer][figure])}, {times(gain(figures, figure, peer=peer))}"
+                for peer in (SAFETENSORS, DCP)
+            ),
         ]
-        if (f := row["figures"])
-        else [row["system"], "does not fit in memory", *[""] * 5]
-        for row in rows
+        for label, figures in results.items()
+        for key, chain in chains.items()
+        for cold in ("", ", cold")
+        if (figure := key + cold) in figures[OURS]
     ]
-    for name, mode in ((OURS, "default"), (LOOKUPS, "lookups")):
-        ours = figures_of(rows, name)
-        ratios = [best_peer(rows, k)[0] / ours[k] for k in (*timed, "written")]
-        lines.append(
-            [f"**Best peer ÷ DeltaDeck, {mode}**", *(f"**{times(r)}**" for r in ratios), ""]
-        )
-    head = ("Stall", "Training lost", "Until durable", "Restore", "Written", "Extra memory")
-    return table(("", *head), lines)
+    return table(("", "Page cache", OURS, "safetensors, gain", "`dcp.load`, gain"), lines)
 
 
-def folder(rows: Results) -> str:
-    stalls = {r["system"]: r["figures"]["stalls"] for r in rows if "stalls" in (r["figures"] or ())}
-    ours, _ = stalls.pop(OURS), stalls.pop(LOOKUPS, None)
-    gains = [min(peers) / own for own, *peers in zip(ours, *stalls.values(), strict=True)]
-    spread = f"from {times(min(gains))} to {times(max(gains))}"
-    return f"{systems(rows)}\n\nRound by round, the default's gain in stall was {spread}."
-
-
-def sweep(rows: Results, title: str, shared_peers: bool = False) -> str:
-    lines = []
-    for row in (row for row in rows if row["system"] == OURS):
-        ours, label = row["figures"], "" if shared_peers else row["label"]
-        (stall, peer), (durable, _) = (best_peer(rows, k, label) for k in ("stall", "durable"))
-        dcp = figures_of(rows, DCP, label)
-        lines.append(
-            [
-                row["label"],
-                seconds(ours["stall"]),
-                f"{seconds(stall)}, {peer.split()[0]}",
-                times(stall / ours["stall"]),
-                f"{seconds(ours['durable'])}, {times(durable / ours['durable'])}",
-                f"{seconds(ours['restore'])}"
-                + (f", {times(dcp['restore'] / ours['restore'])}" if dcp else ""),
-                f"{ours['written'] / ours['changed']:.3f}",
-            ]
-        )
-    head = ("Stall", "Best peer's", "Gain", "Until durable, gain", "Restore, gain on DCP")
-    text = table((title, *head, "Written ÷ changed"), lines)
-    unfit = [f"{row['system']} at {row['label']}" for row in rows if not row["figures"]]
-    return text + (f"\n\nDoes not fit in memory: {'; '.join(unfit)}." if unfit else "")
-
-
-def chains(rows: Results) -> str:
-    lines = []
-    for row in (row for row in rows if row["system"] == OURS):
-        dcp = figures_of(rows, DCP, row["label"])["restore"]
-        merged, longest = row["figures"]["64"], row["figures"]["longest"]
-        restores = (
-            f"{seconds(f['restore'])}, {times(dcp / f['restore'])} ({f['chain']:.2f} models)"
-            for f in (merged, longest)
-        )
-        cost = f"{seconds(merged['merge'])}, {format_size(merged['merged'])}"
-        lines.append(
-            [row["label"], seconds(dcp), *restores, format_size(merged["restore_memory"]), cost]
-        )
-    head = (
-        "`dcp.load`",
-        "After a merge",
-        "Longest chain",
-        "Memory to restore",
-        "Merging a checkpoint",
-    )
-    return table(("", *head), lines)
-
-
-def long_run(rows: Results) -> str:
-    figures = rows[0]["figures"]
+def long_run(results: Results) -> str:
+    figures = dict(results[""])
+    idle = f"`step()` with nothing due takes {figures.pop('idle')['step'] * 1e6:.1f} microseconds."
     lines = [
         [
             f"{int(mark):,}",
-            f"{seconds(f['restore'])} ({f['chain']:.2f} models)",
-            str(f["requests"]),
-            *(format_size(f[key]) for key in ("stored", "memory")),
-            seconds(f["ls"]),
+            *map(seconds, (f["restore"], f["ls"])),
+            *map(format_size, (f["stored"], f["memory"])),
         ]
-        for mark, f in ((mark, figures[mark]) for mark in ("100", "1000"))
+        for mark, f in figures.items()
     ]
-    head = (
-        "Checkpoints",
-        "Restore",
-        "Its requests",
-        "Stored",
-        "Trainer and sidecar",
-        "`deltadeck ls`",
-    )
-    idle = f"`step()` with nothing due takes {figures['step'] * 1e6:.1f} microseconds."
+    head = ("Checkpoints", "Restore", "`deltadeck ls`", "Stored", "Trainer and sidecar")
     return f"{table(head, lines)}\n\n{idle}"
 
 
-RENDERERS = {
+RENDERERS: dict[str, Callable[[Results], str]] = {
+    "frequency": frequency,
     "folder": folder,
-    "minio": systems,
-    "dirty": lambda rows: sweep(rows, "Dirty", shared_peers=True),
-    "widths": lambda rows: sweep(rows, "Row"),
-    "tables": lambda rows: sweep(rows, "Tables"),
-    "sizes": lambda rows: sweep(rows, "Size"),
-    "chains": chains,
+    "rows": lambda results: sweep(results, "Row"),
+    "dirty": lambda results: sweep(results, "Dirty"),
+    "tables": lambda results: sweep(results, "Tables"),
+    "restores": restores,
+    "minio": minio,
+    "shares": lambda results: sweep(results, "Dirty"),
+    "sizes": lambda results: sweep(results, "Size"),
     "long_run": long_run,
 }
 
 
-def write_section(page: Path, name: str, rows: Results) -> None:
+def targets(sections: dict[str, Results]) -> str:
+    """Every gain that has a target. Over several row widths it is the least."""
+    deck, main, bucket = (sections[name][""] for name in ("frequency", "folder", "minio"))
+    (dirty,), (small,) = sections["dirty"].values(), sections["tables"].values()
+    few, many, many_small = sections["restores"].values()
+    widths = sections["rows"].values()
+    gains = [
+        ("Checkpoint frequency at 1% loss", gain(deck, "interval"), 24),
+        ("The same with lookups", gain(deck, "interval", LOOKUPS), 24),
+        ("2% dirty: stall, rows of 64 to 512 bytes", min(gain(f, "stall") for f in widths), 1.8),
+        ("The same with lookups", min(gain(f, "stall", LOOKUPS) for f in widths), 10),
+        ("2% dirty: training lost", gain(main, "lost"), 15),
+        ("The same with lookups", gain(main, "lost", LOOKUPS), 24),
+        ("2% dirty: until durable", gain(main, "durable"), 20),
+        ("Every row dirty: stall", gain(dirty, "stall"), 0.9),
+        ("Every row dirty: until durable", gain(dirty, "durable"), 1),
+        ("1,000 small tables: stall", gain(small, "stall"), 2),
+        ("1,000 small tables: restore, on `dcp.load`", gain(many_small, "deltas", peer=DCP), 3),
+        ("Restore of a base, on safetensors", gain(few, "base", peer=SAFETENSORS), 1),
+        ("The same with ten deltas", gain(few, "deltas", peer=SAFETENSORS), 0.7),
+        ("The same in 1,000 tables", gain(many, "deltas", peer=SAFETENSORS), 0.4),
+        ("Restore from MinIO after a merge", gain(bucket, "restore"), 2.5),
+    ]
+    lines = [
+        [case, times(value), f"{target:g}x", "met" if value >= target else "short"]
+        for case, value, target in gains
+    ]
+    return table(("", "Gain", "Target", ""), lines)
+
+
+def write_section(page: Path, name: str, text: str) -> None:
     """Replace what stands between `<!-- name -->` and `<!-- end -->`."""
-    text = RENDERERS[name](rows)
     marked = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.S)
     page.write_text(marked.sub(lambda _: text + "\n", page.read_text(), count=1))

@@ -11,6 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import tenacity
+
 from benchmarks.checkpointing.workload import Case
 from tests import minio
 
@@ -19,6 +21,7 @@ def _quietly(environment: dict[str, str], function: Callable[..., Any], **argume
     os.environ.clear()
     os.environ.update(environment)
     warnings.simplefilter("ignore")
+    logging.getLogger("torchrec").setLevel(logging.ERROR)
     logging.getLogger("deltadeck").setLevel(logging.WARNING)
     return function(**arguments)
 
@@ -28,8 +31,16 @@ class Runner:
         self._folder, self._s3 = folder, s3
         self._environment = minio.isolated_environment(os.environ) | s3 | {"TMPDIR": str(folder)}
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["benchmarks.checkpointing.trial"])
+        self._context.set_forkserver_preload(
+            ["benchmarks.checkpointing.trial", "deltadeck.train.checkpointer"]
+        )
 
+    # DLRover now and then gives up on its own saver process as it starts.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(TimeoutError),
+        stop=tenacity.stop_after_attempt(3),
+        reraise=True,
+    )
     def __call__(self, function: Callable[..., Any], case: Case, **arguments: Any) -> Any:
         name = secrets.token_hex(4)
         local = case.storage == "folder"

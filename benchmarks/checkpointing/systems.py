@@ -7,37 +7,45 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 
 import deltadeck
-from benchmarks.checkpointing.workload import Case
+from benchmarks.checkpointing.workload import Workload
+from tests.programs import sidecars
 
-PEERS = Path(__file__).parents[2] / ".tools/peers"
+sys.path.append(str(Path(__file__).parents[2] / ".tools/peers"))
+
 Durable = Callable[[], object]
 
 
 class System:
     copies = 0
     """Copies of the model that it holds in host memory."""
+    warm_ups = 1
 
-    def __init__(self, model: torch.nn.Module, uri: str, case: Case) -> None:
-        self.model, self.uri, self.case = model, uri, case
+    def __init__(self, workload: Workload, uri: str) -> None:
+        self.workload, self.uri, self.on_s3 = workload, uri, uri.startswith("s3://")
 
     def save(self) -> Durable:
         """Stall training for a checkpoint. Returns a call that blocks until it is durable."""
         raise NotImplementedError
 
+    def stage(self) -> Durable:
+        """As `save`, when only the stall is measured."""
+        return self.save()
+
+    def settle(self) -> None:
+        """Finish whatever follows a checkpoint, so that it does not run into the next timing."""
+
     def restore(self) -> None:
         raise NotImplementedError
 
     def written(self) -> int:
-        """By the last checkpoint."""
-        return sum(tensor.nbytes for tensor in self.model.state_dict().values())
+        """The bytes that the last checkpoint wrote."""
+        return sum(tensor.nbytes for tensor in self.workload.tensors().values())
 
     def close(self) -> None:
         pass
@@ -45,12 +53,15 @@ class System:
 
 class DeltaDeck(System):
     track = "scan"
+    warm_ups = 2
+    """The first checkpoint writes everything, and the second may enlarge the arena."""
 
-    def __init__(self, model: torch.nn.Module, uri: str, case: Case) -> None:
-        super().__init__(model, uri, case)
-        if case.arena:
-            os.environ["DELTADECK_ARENA"] = str(case.arena)
-        self.ckpt = deltadeck.Checkpointer({"model": model}, uri, every=1, track=self.track)
+    def __init__(self, workload: Workload, uri: str) -> None:
+        super().__init__(workload, uri)
+        others = sidecars()
+        self.ckpt = deltadeck.Checkpointer(workload.state, uri, every=1, track=self.track)
+        self.ckpt.restore()
+        (self.sidecar,) = set(sidecars()) - set(others)
 
     def save(self) -> Durable:
         before = self.ckpt.stats.checkpoints
@@ -59,8 +70,16 @@ class DeltaDeck(System):
             self.ckpt.save(keep=False)
         return self.ckpt.wait
 
+    def settle(self) -> None:
+        stats = self.ckpt.stats
+        large = stats.last_written_bytes > 0.05 * stats.state_bytes
+        # The sidecar takes a moment to see that a merge is due.
+        time.sleep(0.6 if large or stats.checkpoints % 16 == 0 else 0.02)
+        while self.sidecar.children():
+            time.sleep(0.02)
+
     def restore(self) -> None:
-        with deltadeck.Checkpointer({"model": self.model}, self.uri, read_only=True) as ckpt:
+        with deltadeck.Checkpointer(self.workload.state, self.uri, read_only=True) as ckpt:
             ckpt.restore()
 
     def written(self) -> int:
@@ -72,58 +91,65 @@ class DeltaDeck(System):
 
 class DeltaDeckLookups(DeltaDeck):
     track = "lookups"
+    warm_ups = 4
+    """Its first checkpoints are checked by a full scan."""
 
 
-class TorchSave(System):
-    """Stalls only to fill the page cache; a thread then syncs the file, or uploads it."""
+class Safetensors(System):
+    """Stalls only to fill the page cache. A thread then syncs the file, or uploads it.
 
-    def __init__(self, model: torch.nn.Module, uri: str, case: Case) -> None:
-        super().__init__(model, uri, case)
-        self._s3 = None
-        if uri.startswith("s3://"):
+    From a folder it restores by mapping the file, and from S3 with the Run:ai model streamer.
+    """
+
+    def __init__(self, workload: Workload, uri: str) -> None:
+        super().__init__(workload, uri)
+        self._folder = Path(tempfile.mkdtemp() if self.on_s3 else uri)
+        self._folder.mkdir(exist_ok=True, parents=True)
+        self._new, self._saves = self._folder / "new", 0
+        if self.on_s3:
             import boto3
 
-            self._s3, self._key = boto3.client("s3"), uri.removeprefix("s3://").split("/", 1)
-        self._folder = Path(tempfile.mkdtemp() if self._s3 else uri)
-        self._folder.mkdir(exist_ok=True)
-        self._file = str(self._folder / "model")
+            self._s3 = boto3.client("s3")
+            os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
+
+    @property
+    def _file(self) -> str:
+        return f"{self.uri}/{self._saves % 2}.safetensors"
 
     def save(self) -> Durable:
-        self.write(self._file + ".new")
+        from safetensors.torch import save_file
+
+        save_file(self.workload.tensors(), self._new)
+        self._saves += 1
         return self._persist
 
+    def settle(self) -> None:
+        for path in self._folder.iterdir():
+            if str(path) != self._file:
+                path.unlink()
+
     def restore(self) -> None:
-        if self._s3:
-            self._s3.download_file(*self._key, self._file)
-        self.model.load_state_dict(self.read(self._file))
+        if not self.on_s3:
+            from safetensors.torch import load_file
 
-    def write(self, path: str) -> None:
-        torch.save(self.model.state_dict(), path)
+            self.workload.load(load_file(self._file))
+            return
+        from runai_model_streamer import SafetensorsStreamer
 
-    def read(self, path: str) -> dict[str, torch.Tensor]:
-        return torch.load(path, mmap=True, weights_only=True, map_location="cpu")
+        live = self.workload.tensors()
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_file(self._file)
+            for name, tensor in streamer.get_tensors():
+                live[name].copy_(tensor)
 
     def _persist(self) -> None:
-        if self._s3:
-            self._s3.upload_file(self._file + ".new", *self._key)
-            Path(self._file + ".new").unlink()
+        if self.on_s3:
+            self._s3.upload_file(str(self._new), *self._file.removeprefix("s3://").split("/", 1))
         else:
-            _sync(Path(self._file + ".new")).replace(self._file)
+            _sync(self._new).replace(self._file)
 
     def close(self) -> None:
         shutil.rmtree(self._folder)
-
-
-class Safetensors(TorchSave):
-    def write(self, path: str) -> None:
-        from safetensors.torch import save_file
-
-        save_file(self.model.state_dict(), path)
-
-    def read(self, path: str) -> dict[str, torch.Tensor]:
-        from safetensors.torch import load_file
-
-        return load_file(path)
 
 
 class Dcp(System):
@@ -131,32 +157,55 @@ class Dcp(System):
 
     copies = 1
 
-    def __init__(self, model: torch.nn.Module, uri: str, case: Case) -> None:
+    def __init__(self, workload: Workload, uri: str) -> None:
         from torch.distributed.checkpoint import staging
 
-        super().__init__(model, uri, case)
-        writer, self._reader = dcp.FileSystemWriter, dcp.FileSystemReader
-        if uri.startswith("s3://"):
-            sys.path.insert(0, str(PEERS))
-            from torch.distributed.checkpoint import _fsspec_filesystem as fsspec
-
-            writer, self._reader = (
-                partial(fsspec.FsspecWriter, sync_files=False),
-                fsspec.FsspecReader,
-            )
-        self._writer = partial(writer, uri, thread_count=torch.get_num_threads(), overwrite=True)
+        super().__init__(workload, uri)
+        self._threads = len(os.sched_getaffinity(0))
         self._stager = (
             staging.DefaultStager(staging.StagingOptions(False, False, False, False))
-            if case.device == "cpu"
+            if workload.case.device == "cpu"
             else staging.BlockingAsyncStager(cache_staged_state_dict=True)
         )
+        if self.on_s3:
+            from s3torchconnector import S3ClientConfig
+            from s3torchconnector._s3client import S3Client
+
+            self._region = os.environ["AWS_DEFAULT_REGION"]
+            self._client = S3Client(
+                self._region,
+                endpoint=os.environ["AWS_ENDPOINT_URL"],
+                s3client_config=S3ClientConfig(force_path_style=True),
+            )
+        else:
+            Path(uri).mkdir(parents=True)
 
     def save(self) -> Durable:
-        options = {"storage_writer": self._writer(), "async_stager": self._stager, "no_dist": True}
-        return dcp.async_save(self.model.state_dict(), **options).result
+        options = {"thread_count": self._threads, "overwrite": True}
+        if self.on_s3:
+            from s3torchconnector.dcp import S3StorageWriter
+
+            writer = self._through_client(S3StorageWriter(self._region, self.uri, **options))
+        else:
+            writer = dcp.FileSystemWriter(self.uri, **options)
+        tensors = self.workload.tensors()
+        return dcp.async_save(
+            tensors, storage_writer=writer, async_stager=self._stager, no_dist=True
+        ).result
 
     def restore(self) -> None:
-        dcp.load(self.model.state_dict(), storage_reader=self._reader(self.uri), no_dist=True)
+        if self.on_s3:
+            from s3torchconnector.dcp import S3StorageReader
+
+            reader = self._through_client(S3StorageReader(self._region, self.uri))
+        else:
+            reader = dcp.FileSystemReader(self.uri)
+        dcp.load(self.workload.tensors(), storage_reader=reader, no_dist=True)
+
+    def _through_client(self, storage: Any) -> Any:
+        """s3torchconnector's readers and writers take no endpoint, but their file system does."""
+        storage.fs._client = self._client
+        return storage
 
 
 class DlRover(System):
@@ -164,30 +213,40 @@ class DlRover(System):
 
     copies = 1
 
-    def __init__(self, model: torch.nn.Module, uri: str, case: Case) -> None:
-        super().__init__(model, uri, case)
-        sys.path.insert(0, str(PEERS))
+    def __init__(self, workload: Workload, uri: str) -> None:
+        super().__init__(workload, uri)
         os.environ |= {"TORCHELASTIC_RUN_ID": f"bench{os.getpid()}", "DLROVER_LOG_LEVEL": "ERROR"}
         multiprocessing.set_start_method("fork", force=True)
         from dlrover.trainer.torch.flash_checkpoint.ddp import DdpCheckpointer
 
-        Path(uri).mkdir()
+        Path(uri).mkdir(parents=True)
         self._checkpointer, self._step = DdpCheckpointer(uri), 0
 
     def save(self) -> Durable:
         self._step += 1
-        self._checkpointer.save_checkpoint(self._step, self.model.state_dict())
+        self._checkpointer.save_checkpoint(self._step, self.workload.tensors())
         return self._persist
 
+    def stage(self) -> Durable:
+        from dlrover.trainer.torch.flash_checkpoint.checkpointer import StorageType
+
+        self._step += 1
+        self._checkpointer.save_checkpoint(
+            self._step, self.workload.tensors(), storage_type=StorageType.MEMORY
+        )
+        return lambda: None
+
+    def settle(self) -> None:
+        shutil.rmtree(Path(self.uri, str(self._step - 1)), ignore_errors=True)
+
     def restore(self) -> None:
-        self.model.load_state_dict(self._checkpointer.load_checkpoint())
+        self.workload.load(self._checkpointer.load_checkpoint())
 
     def _persist(self) -> None:
         marker = Path(self.uri, "dlrover_latest.txt")
         while not (marker.exists() and marker.read_text() == str(self._step)):
             time.sleep(0.002)
         _sync(Path(self.uri, str(self._step), "rank_0.pt"))
-        ThreadPoolExecutor(1).submit(shutil.rmtree, Path(self.uri, str(self._step - 1)), True)
 
     def close(self) -> None:
         for child in multiprocessing.active_children():
@@ -211,5 +270,4 @@ SYSTEMS: dict[str, type[System]] = {
     DCP: Dcp,
     DLROVER: DlRover,
     SAFETENSORS: Safetensors,
-    "`torch.save`": TorchSave,
 }

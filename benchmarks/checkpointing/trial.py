@@ -1,146 +1,164 @@
-"""One system on one case."""
+"""Systems side by side on one model: each round, all of them take their turn.
+
+The speed of a shared machine's memory changes within seconds, so only such figures compare.
+"""
 
 import os
-import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from statistics import median
 
-import psutil
-
-from benchmarks.checkpointing.systems import LOOKUPS, SYSTEMS, DeltaDeck, System
+import deltadeck
+from benchmarks.checkpointing import timing
+from benchmarks.checkpointing.systems import OURS, SYSTEMS, DeltaDeck, System
 from benchmarks.checkpointing.workload import Case, Workload
+from tests.programs import cli
 
-_WARM_UP = {LOOKUPS: 4}
-"""Its first checkpoints are checked by a full scan. Any other system warms up with one."""
+Figures = dict[str, dict[str, float]]
+"""For each system, its figures by name."""
+_EXTRA_TURNS = 3
+"""DeltaDeck's checkpoints are short, so where a round is long it takes this many turns in each."""
 
 
-def memory(without: int | None = None) -> int:
-    """Of this process and its children, shared pages counted once and file mappings not at all."""
-    total, this = 0, psutil.Process()
-    for pid in {this.pid, *(child.pid for child in this.children(recursive=True))} - {without}:
-        with suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as rollup:  # noqa: PTH123
-            wanted = (line for line in rollup if line.startswith(("Pss_Anon", "Pss_Shmem")))
-            total += sum(int(line.split()[1]) << 10 for line in wanted)
-    return total
+class Trial:
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.systems: dict[str, System] = {}
+        self._samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def note(self, name: str, **figures: float) -> None:
+        for figure, value in figures.items():
+            self._samples[name][figure].append(value)
+
+    def medians(self) -> Figures:
+        return {
+            name: {figure: median(values) for figure, values in samples.items()}
+            for name, samples in self._samples.items()
+        }
+
+    def ours(self) -> dict[str, System]:
+        return {name: s for name, s in self.systems.items() if isinstance(s, DeltaDeck)}
+
+    def time_saves(self, systems: dict[str, System], stall_only: bool = False) -> None:
+        changed = self.workload.change()
+        for name, system in systems.items():
+            os.sync()
+            if stall_only:
+                self.note(name, stall=timing.idle(system, system.stage)["stall"])
+            else:
+                self.note(name, **timing.idle(system))
+            self.note(name, written=system.written(), changed=changed)
+
+    def time_losses(self, systems: dict[str, System]) -> None:
+        self.workload.change()
+        for name, system in systems.items():
+            os.sync()
+            self.note(name, lost=timing.lost(system, self.workload.compute))
+
+    def time_restores(self, figure: str, rounds: int, cold_rounds: int = 0) -> None:
+        """The first round is not counted: it fills the page cache."""
+        for number in range(1 + rounds + cold_rounds):
+            for name, system in self.systems.items():
+                seconds = timing.restore(system, cold=number > rounds)
+                if number:
+                    self.note(name, **{f"{figure}, cold" if number > rounds else figure: seconds})
 
 
 @contextmanager
-def peak_memory(peaks: list[int]) -> Iterator[None]:
-    done = threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.02):
-            peaks.append(memory())
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield
-    finally:
-        done.set()
-        sampler.join()
-        peaks.append(memory())
-
-
-def _time(system: System, workload: Workload) -> tuple[float, float]:
-    """The stall of a checkpoint on an idle machine, and the time until it is durable."""
-    started = time.perf_counter()
-    durable = system.save()
-    workload.synchronize()
-    stall = time.perf_counter() - started
-    durable()
-    return stall, time.perf_counter() - started
-
-
-def checkpoint(system: System, workload: Workload, training: bool) -> dict[str, float]:
-    """Time one checkpoint: on an idle machine, or while training goes on until it is durable."""
-    changed = workload.change()
-    if not training:
-        stall, durable = _time(system, workload)
-        return {"stall": stall, "durable": durable, "written": system.written(), "changed": changed}
-    before = workload.step_seconds(0.3)
-    with ThreadPoolExecutor(1) as waiter:
-        started = time.perf_counter()
-        waiting, steps, extra = waiter.submit(system.save()), 0, 0
-        while extra < 20:  # A little longer, for whatever follows a commit.
-            workload.compute()
-            steps, extra = steps + 1, extra + waiting.done()
-        elapsed = time.perf_counter() - started
-        waiting.result()
-    return {"lost": elapsed - steps * (before + workload.step_seconds(0.3)) / 2}
-
-
-def restore_seconds(system: System, workload: Workload) -> float:
-    expected = workload.checksum()
-    workload.wipe()
-    started = time.perf_counter()
-    system.restore()
-    workload.synchronize()
-    seconds = time.perf_counter() - started
-    if workload.checksum() != expected:
-        raise AssertionError(f"{type(system).__name__} did not restore exactly")
-    return seconds
-
-
-def await_merges(system: System) -> None:
-    """Merges are timed in the history; here they must not run into the next measurement."""
-    if isinstance(system, DeltaDeck):
-        time.sleep(0.6 if system.written() > 0.05 * system.ckpt.stats.state_bytes else 0)
-        while any(child.children() for child in psutil.Process().children()):
-            time.sleep(0.05)
-
-
-def run(name: str, case: Case, uri: str, rounds: int, lost_rounds: int) -> dict[str, float]:
-    """The median of each figure. Every timed checkpoint is then restored, and compared."""
-    workload = Workload(case, pinned=name == LOOKUPS)
-    workload.change()
-    idle, peaks, samples = memory(), [], []
-    system = SYSTEMS[name](workload.model, uri, case)
-    try:
-        with peak_memory(peaks):
-            for _ in range(_WARM_UP.get(name, 1)):
-                checkpoint(system, workload, training=False)
-        for number in range(rounds + lost_rounds):
-            await_merges(system)
-            os.sync()
-            sample = checkpoint(system, workload, training=number >= rounds)
-            await_merges(system)
-            samples.append(sample | {"restore": restore_seconds(system, workload)})
-    finally:
-        system.close()
-    figures = {key for sample in samples for key in sample}
-    medians = {key: median(s[key] for s in samples if key in s) for key in figures}
-    return medians | {"memory": max(peaks) - idle}
-
-
-def paired_stalls(names: list[str], case: Case, uri: str, rounds: int) -> dict[str, list[float]]:
-    """Each system's stall in each round, one right after the other on the same model."""
-    workload, samples = Workload(case), []
-    Path(uri).mkdir()
+def _trial(
+    names: Sequence[str], case: Case, uri: str, stall_only: bool = False, warm: bool = True
+) -> Iterator[Trial]:
+    """Start each system, have it save the model, and note the memory that this took."""
+    trial = Trial(Workload(case))
+    trial.workload.change()
     with ExitStack() as stack:
-        systems = {
-            name: stack.enter_context(closing(SYSTEMS[name](workload.model, f"{uri}/{n}", case)))
-            for n, name in enumerate(names)
-        }
-        for _ in range(max(_WARM_UP.values()) + rounds):
-            os.sync()
-            workload.change()
-            samples.append({name: _time(system, workload) for name, system in systems.items()})
-            for system in systems.values():
-                restore_seconds(system, workload)
-    return {name: [sample[name][0] for sample in samples[-rounds:]] for name in names}
+        for number, name in enumerate(names):
+            before, peaks = timing.memory(), []
+            with timing.peak_memory(peaks):
+                system = SYSTEMS[name](trial.workload, f"{uri}/{number}")
+                trial.systems[name] = stack.enter_context(closing(system))
+                timing.idle(system, system.stage if stall_only else None)
+            trial.note(name, memory=max(peaks) - before)
+        for _ in range(warm * (max(system.warm_ups for system in trial.systems.values()) - 1)):
+            trial.workload.change()
+            for system in trial.ours().values():
+                timing.idle(system)
+        yield trial
 
 
-def idle_step_seconds(case: Case, uri: str) -> dict[str, float]:
-    import deltadeck
+def saves(names: Sequence[str], case: Case, uri: str, rounds: int, lost_rounds: int = 0) -> Figures:
+    """Stall, time until durable and training lost. Each last checkpoint is then restored."""
+    with _trial(names, case, uri) as trial:
+        for measure, count in (trial.time_saves, rounds), (trial.time_losses, lost_rounds):
+            for _ in range(count):
+                for _ in range(_EXTRA_TURNS - 1 if case.dirty < 0.5 else 0):
+                    measure(trial.ours())
+                measure(trial.systems)
+        trial.time_restores("restore", 0)
+        return trial.medians()
 
-    with deltadeck.Checkpointer({"model": Workload(case).model}, uri, every="1h") as ckpt:
+
+def stalls(names: Sequence[str], case: Case, uri: str, rounds: int) -> Figures:
+    with _trial(names, case, uri, stall_only=True) as trial:
+        for _ in range(rounds):
+            trial.time_saves(trial.systems, stall_only=True)
+        for system in trial.ours().values():
+            timing.restore(system)
+        return trial.medians()
+
+
+def restores(
+    names: Sequence[str], case: Case, uri: str, deltas: int, rounds: int, base: bool = False
+) -> Figures:
+    """Restores of a base with some deltas on it and, with `base`, of that base alone first."""
+    with _trial(names, case, uri, warm=False) as trial:
+        if base:
+            trial.time_restores("base", rounds, 2)
+        for _ in range(deltas - 1):
+            trial.time_saves(trial.ours())
+        trial.time_saves(trial.systems)
+        trial.time_restores("deltas", rounds, 2)
+        return trial.medians()
+
+
+def bucket(names: Sequence[str], case: Case, uri: str, deltas: int, rounds: int) -> Figures:
+    """Saves, and then restores after a merge of that many deltas."""
+    with _trial(names, case, uri) as trial:
+        for _ in range(deltas - 5):
+            trial.time_saves(trial.ours())
+        for _ in range(2):
+            trial.time_losses(trial.ours())
+        trial.time_losses(trial.systems)
+        trial.time_saves(trial.systems)
+        cli("merge", trial.systems[OURS].uri, "--grace", "0s")
+        trial.time_restores("restore", rounds)
+        return trial.medians()
+
+
+def long_run(case: Case, uri: str, marks: Sequence[int]) -> Figures:
+    """What a restore, a listing and the store take after each of `marks` checkpoints."""
+    figures = {}
+    with _trial([OURS], case, uri) as trial:
+        system = trial.systems[OURS]
+        for number in range(1, marks[-1] + 1):
+            trial.workload.change()
+            timing.idle(system)
+            if number in marks:
+                cli("merge", system.uri, "--grace", "0s")
+                started = time.perf_counter()
+                cli("ls", system.uri)
+                figures[str(number)] = {
+                    "ls": time.perf_counter() - started,
+                    "restore": median(timing.restore(system) for _ in range(3)),
+                    "stored": sum(
+                        os.stat(f"{folder}/{file}").st_size  # noqa: PTH116
+                        for folder, _, files in os.walk(system.uri)
+                        for file in files
+                    ),
+                    "memory": timing.memory(),
+                }
+    with deltadeck.Checkpointer(trial.workload.state, f"{uri}/idle", every="1h") as ckpt:
         ckpt.step()
-        started = time.perf_counter()
-        for _ in range(100_000):
-            ckpt.step()
-        return {"step": (time.perf_counter() - started) / 100_000}
+        return figures | {"idle": {"step": timing.step_seconds(ckpt.step)}}

@@ -1,7 +1,6 @@
 """The model that is checkpointed, the rows that change, and the training that is slowed down."""
 
 import math
-import time
 from dataclasses import dataclass
 
 import torch
@@ -25,12 +24,13 @@ class Case:
     """That many equal tables, or None for the 26 of MLPerf's DLRMv2."""
     storage: str = "folder"
     device: str = "cpu"
-    arena: int | None = None
+    adagrad: bool = False
+    """Train with Adagrad, whose state is then half of the size, and not with SGD."""
 
 
 def table_rows(case: Case) -> list[int]:
     """MLPerf's large tables shrink until the model has the size asked for."""
-    total = case.size // (case.width * getattr(torch, case.dtype).itemsize)
+    total = case.size // (case.width * getattr(torch, case.dtype).itemsize * (1 + case.adagrad))
     if case.tables:
         return [total // case.tables] * case.tables
     low, high = 1, max(MLPERF_ROWS)
@@ -42,18 +42,13 @@ def table_rows(case: Case) -> list[int]:
 
 
 class Workload:
-    def __init__(self, case: Case, pinned: bool = False) -> None:
-        """With `pinned`, a GPU case keeps its tables in pinned host memory."""
+    def __init__(self, case: Case) -> None:
         torch.manual_seed(0)
         self.case, dtype = case, getattr(torch, case.dtype)
-        pinned = pinned and case.device != "cpu"
-        self._home = "cpu" if pinned else case.device
-        tile = torch.randn(1 << 14, case.width, dtype=dtype, device=self._home)
+        tile = torch.randn(1 << 14, case.width, dtype=dtype, device=case.device)
         tables = []
         for rows in table_rows(case):
-            weight = torch.empty(
-                rows, case.width, dtype=dtype, device=self._home, pin_memory=pinned
-            )
+            weight = torch.empty(rows, case.width, dtype=dtype, device=case.device)
             for number, part in enumerate(weight.split(len(tile))):
                 torch.add(tile[: len(part)], number / 1000, out=part)
             options = {"freeze": False, "mode": "sum", "sparse": True}
@@ -63,8 +58,12 @@ class Workload:
         self.model = torch.nn.ModuleDict(
             {"tables": torch.nn.ModuleList(tables), "dense": dense.to(case.device)}
         )
-        self._optimizer = torch.optim.SGD(self.model.parameters(), lr=0.125)
-        ranks = (torch.randperm(len(table.weight), device=self._home) + 1 for table in tables)
+        optimizer = torch.optim.Adagrad if case.adagrad else torch.optim.SGD
+        self._optimizer = optimizer(self.model.parameters(), lr=0.125)
+        self.state = {"model": self.model} | (
+            {"optimizer": self._optimizer} if case.adagrad else {}
+        )
+        ranks = (torch.randperm(len(table.weight), device=case.device) + 1 for table in tables)
         self._slowness = [rank**ZIPF for rank in ranks]
         self._work = torch.randn(2, 384, 384, device=case.device)
 
@@ -77,7 +76,7 @@ class Workload:
         for table, slowness in zip(self.model["tables"], self._slowness, strict=True):
             count = math.ceil(self.case.dirty * len(slowness))
             # The first `count` distinct ids of a stream are those with the earliest arrivals.
-            arrival = torch.rand(len(slowness), device=self._home).log_().mul_(slowness)
+            arrival = torch.rand(len(slowness), device=self.case.device).log_().mul_(slowness)
             table(arrival.topk(count, sorted=False).indices[None]).sum().backward()
             changed += count * (table.weight[0].nbytes + 4)
         for parameter in self.model["dense"].parameters():
@@ -86,20 +85,24 @@ class Workload:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.synchronize()
-        return changed
+        return changed * (1 + self.case.adagrad)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All tensors of the state by name, as the peers take them."""
+        tensors = self.model.state_dict()
+        if self.case.adagrad:
+            for number, state in self._optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer.{number}.{key}": item for key, item in state.items()}
+        return tensors
+
+    def load(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.model.load_state_dict(tensors)
 
     def compute(self) -> None:
         """A step of dense arithmetic on all threads, which leaves the model alone."""
         for _ in range(4):
             torch.mm(*self._work)
         self.synchronize()
-
-    def step_seconds(self, span: float) -> float:
-        started, steps = time.perf_counter(), 0
-        while time.perf_counter() - started < span:
-            self.compute()
-            steps += 1
-        return (time.perf_counter() - started) / steps
 
     def synchronize(self) -> None:
         if self.case.device != "cpu":
@@ -108,12 +111,12 @@ class Workload:
     def checksum(self) -> int:
         """Of every byte, by a hash that none of the systems uses to find changes."""
         digest = xxhash.xxh3_128()
-        for tensor in self.model.state_dict().values():
+        for tensor in self.tensors().values():
             for part in tensor.view(-1).view(torch.uint8).split(64 * MIB):
                 digest.update(part.cpu().numpy())
         return digest.intdigest()
 
     def wipe(self) -> None:
-        for tensor in self.model.state_dict().values():
+        for tensor in self.tensors().values():
             tensor.zero_()
         self.synchronize()

@@ -1,0 +1,137 @@
+"""DECK's measure: the shortest interval at which checkpoints cost 1% of training's throughput.
+
+The job is one rank of the TorchRec DLRM example, with larger tables. A rank of it trains on one
+core, so everything that a checkpointer starts is held to that core too.
+"""
+
+import os
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from benchmarks.checkpointing import timing
+from benchmarks.checkpointing.systems import SYSTEMS, DeltaDeck, System
+from benchmarks.checkpointing.trial import Figures
+from benchmarks.checkpointing.workload import MLPERF_ROWS, Case, Workload, table_rows
+from deltadeck.merge.due import DEFAULT_BOUND, MAX_FRESH_CHECKPOINTS
+
+LOSS = 0.01
+_ZIPF = 1.2
+"""The law of the example's generated clicks."""
+
+
+class Dlrm(Workload):
+    def __init__(self, case: Case) -> None:
+        sys.path.append(str(Path(__file__).parents[2] / "examples/dlrm"))
+        import clicks
+        import model
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        # A row is 16 floats, and one more of rowwise Adagrad's state.
+        clicks.ROWS[:] = np.minimum(MLPERF_ROWS, max(table_rows(Case(case.size, width=17))))
+        self.case, self._clicks, self._data = case, clicks, clicks.GeneratedClicks(0, 1)
+        self.model, self._optimizer = model.build()
+        self.state = {"model": self.model, "optimizer": self._optimizer, "data": self._data}
+        self._random = np.random.default_rng(0)
+        timing.step_seconds(self.compute, 0.5)
+        self.step_seconds = timing.step_seconds(self.compute, 1)
+
+    def compute(self) -> None:
+        self._optimizer.zero_grad()
+        loss, _ = self.model(next(self._data))
+        loss.backward()
+        self._optimizer.step()
+
+    def skip(self, seconds: float) -> None:
+        """Update, in one batch, the rows that so long a stretch of training would look up."""
+        clicks = self._clicks
+        draws = self._random.zipf(_ZIPF, int(seconds / self.step_seconds * clicks.BATCH_SIZE))
+        ids = [np.unique(draws % rows) for rows in np.unique(clicks.ROWS)]
+        bags = [torch.from_numpy(ids[n]) for n in np.unique(clicks.ROWS, return_inverse=True)[1]]
+        features = clicks.KeyedJaggedTensor(
+            clicks.FEATURES, torch.cat(bags), lengths=torch.tensor([len(bag) for bag in bags])
+        )
+        self.model.module.model.sparse_arch(features).mean().backward()
+        self.compute()
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found: dict[str, torch.Tensor] = {}
+
+        def collect(value: Any, name: str) -> None:
+            if isinstance(value, dict):
+                for key, item in value.items():
+                    collect(item, f"{name}.{key}")
+            elif hasattr(value, "local_shards"):
+                found[name] = value.local_shards()[0].tensor
+            elif torch.is_tensor(value):
+                found[name] = value.detach()
+
+        for name, member in self.state.items():
+            collect(member.state_dict(), name)
+        return found
+
+
+def run(names: list[str], case: Case, uri: str) -> Figures:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    job, figures = Dlrm(case), {}
+    for number, name in enumerate(names):
+        with closing(SYSTEMS[name](job, f"{uri}/{number}")) as system:
+            figures[name] = (
+                _ours(job, system) if isinstance(system, DeltaDeck) else _peer(job, system)
+            )
+        del system
+        figures[name]["step"] = job.step_seconds
+    return figures
+
+
+def _peer(job: Dlrm, system: System) -> dict[str, float]:
+    """What a peer costs does not depend on the interval. It gets the better of two tries."""
+    timing.idle(system, system.stage)
+    lost = min(timing.lost(system, job.compute) for _ in range(2))
+    return {"interval": lost / LOSS, "lost": lost, "merging": 0, "written": system.written()}
+
+
+def _ours(job: Dlrm, system: DeltaDeck) -> dict[str, float]:
+    """A longer interval changes more rows, so this looks for the one that pays for itself."""
+
+    def merge_seconds() -> float:
+        times = system.sidecar.cpu_times()
+        return times.children_user + times.children_system
+
+    def lost_at(interval: float, rounds: int) -> float:
+        def once() -> float:
+            job.skip(interval)
+            return timing.lost(system, job.compute)
+
+        return max(median(once() for _ in range(rounds)), system.ckpt.stats.last_stall_seconds)
+
+    started = time.process_time() + sum(system.sidecar.cpu_times()[:2])
+    timing.idle(system)
+    base_seconds = time.process_time() + sum(system.sidecar.cpu_times()[:2]) - started
+    for _ in range(system.warm_ups - 1):
+        job.skip(1)
+        timing.idle(system)
+
+    interval = (lost_at(5, 1) + 0.02) / LOSS
+    while not merge_seconds():
+        job.skip(interval)
+        timing.idle(system)
+    # The first merge is of at most this many checkpoints. Now and then one also rewrites the base,
+    # which is charged as reading it and writing it, each at what the first checkpoint cost.
+    folding = merge_seconds() / min(system.ckpt.stats.checkpoints, MAX_FRESH_CHECKPOINTS)
+    per_byte = 2 * base_seconds / ((DEFAULT_BOUND - 1) * system.ckpt.stats.state_bytes)
+    for rounds in (2, 5):
+        lost = lost_at(interval, rounds)
+        merging = folding + per_byte * system.written()
+        interval = (lost + merging) / LOSS
+    written = system.written()
+    timing.idle(system)
+    timing.restore(system)
+    return {"interval": interval, "lost": lost, "merging": merging, "written": written}
