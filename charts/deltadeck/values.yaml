@@ -16,6 +16,8 @@ namespaces: []
 replicas: 2
 # How often the operator asks each sidecar for its progress.
 pollSeconds: 5
+# The pods' port for the webhook. A private GKE cluster lets the API server reach this one.
+webhookPort: 10250
 # Install and upgrade the CRD. It stays when the chart is uninstalled.
 installCrd: true
 # The webhook's certificate.

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import shutil
+from pathlib import Path
 from typing import Any, cast
 
 import aiohttp
@@ -11,11 +13,10 @@ from kubernetes.aio.config import load_incluster_config
 from prometheus_client import REGISTRY, start_http_server
 
 from deltadeck_operator.api import names
-from deltadeck_operator.controller import handlers
+from deltadeck_operator.controller import handlers, trust
 from deltadeck_operator.controller.config import (
     HEALTH_PORT,
     METRICS_PORT,
-    WEBHOOK_PORT,
     Config,
     parse_arguments,
 )
@@ -23,7 +24,7 @@ from deltadeck_operator.controller.metrics import Resources
 from deltadeck_operator.controller.supervisor import Supervisor
 
 
-def _settings(config: Config) -> kopf.OperatorSettings:
+def _settings(config: Config, certificates: Path) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # Scanning needs the right to watch namespaces and CRDs.
@@ -36,9 +37,9 @@ def _settings(config: Config) -> kopf.OperatorSettings:
     settings.watching.connect_timeout = 30
     # The chart owns the webhook configuration, which therefore outlives every replica.
     settings.admission.server = kopf.WebhookServer(
-        port=WEBHOOK_PORT,
-        certfile=config.certificates / "tls.crt",
-        pkeyfile=config.certificates / "tls.key",
+        port=config.webhook_port,
+        certfile=certificates / "tls.crt",
+        pkeyfile=certificates / "tls.key",
     )
     return settings
 
@@ -53,21 +54,33 @@ async def serve(config: Config) -> None:
             "deltacheckpoints", names.CHECKPOINT, ""
         )
         REGISTRY.register(Resources(supervisor.statuses))
-        start_http_server(METRICS_PORT)
-        campaign = asyncio.create_task(supervisor.campaign())
+        start_http_server(METRICS_PORT, config.any_address)
+        host = "[::]" if config.any_address == "::" else config.any_address
+        certificates, tasks = config.certificates, []
+        if config.publish_to:
+            # kopf would take up a renewed file, whose CA no replica may have published yet.
+            certificates = Path("/dev/shm/certificates")
+            shutil.copytree(config.certificates / "..data", certificates, dirs_exist_ok=True)
+            authority = (certificates / "ca.crt").read_text()
+            publication = supervisor.api(""), config.publish_to, authority
+            while not await trust.publish(*publication):  # No request may come here before.
+                await asyncio.sleep(1)
+            tasks.append(asyncio.create_task(trust.keep_published(*publication)))
+        tasks.append(asyncio.create_task(supervisor.campaign()))
         try:
             await kopf.operator(
-                settings=_settings(config),
+                settings=_settings(config, certificates),
                 memo=kopf.Memo(supervisor=supervisor),
                 standalone=True,
                 # kopf's default looks up the user's name, and our uid has none.
                 identity=cast(Any, config.identity),
                 clusterwide=not config.namespaces,
                 namespaces=config.namespaces,
-                liveness_endpoint=f"http://0.0.0.0:{HEALTH_PORT}/healthz",
+                liveness_endpoint=f"http://{host}:{HEALTH_PORT}/healthz",
             )
         finally:
-            campaign.cancel()
+            for task in tasks:
+                task.cancel()
             await supervisor.resign()
 
 

@@ -30,6 +30,9 @@ _REFERENCE = f"""\
 | `{names.CHECKPOINT}` | a pod, as a label | The DeltaCheckpoint that protects the pod. |
 | `{names.POD_GROUP}` | pods, as a label | Joins pods that have no common owner into one workload. |
 | `{names.SAVE}` | the resource, as an annotation | Each new value asks for a kept checkpoint now. |
+| `{names.ROLLBACK}` | the resource, as an annotation | Each new value restarts the workload \
+from that step or tag. |
+| `{names.READ}` | a pod, as a label | The DeltaCheckpoint whose store the pod may read and tag. |
 | `{names.MERGE}` | merge Jobs and pods, as a label | Their resource. Set by the operator. |
 """
 _HEADER = "| Field | Type | Default | Meaning |\n|---|---|---|---|"
@@ -47,7 +50,7 @@ def _rows(schema: Manifest, prefix: str = "") -> Iterator[str]:
         default = f"`{json.dumps(field['default'])}`" if shown else ""
         default = "required" if name in schema.get("required", []) else default
         yield f"| `{prefix}{name}` | {kind} | {default} | {field['description']} |"
-        if "properties" in field:
+        if "properties" in field and name != "resources":
             yield from _rows(field, f"{prefix}{name}.")
 
 

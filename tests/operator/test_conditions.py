@@ -1,11 +1,11 @@
 import msgspec
 import pytest
 
-from deltadeck.reports import Directives
+from deltadeck.reports import CheckpointSummary, Directives
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Announce, Patch
 from deltadeck_operator.controller.plan import refusal
-from tests.operator.objects import START, Story, job_pod
+from tests.operator.objects import START, Story, job_pod, told
 
 
 @pytest.fixture
@@ -84,3 +84,26 @@ def test_a_spec_that_cannot_be_read_is_not_ready_and_keeps_its_step():
         ("Ready", "False", "every is wrong")
     ]
     assert status.last_step == 7
+
+
+def test_the_status_shows_checkpoints_and_costs_and_the_arena_that_would_not_block(story):
+    listed = {"checkpoints": [CheckpointSummary(5, 1e9, ["prod"])], "stored_bytes": 1234}
+    costs = {"attached_seconds": 200, "stall_seconds": 3, "wanted_arena_bytes": 700 * 2**20}
+    story.hear(story.pods[0], 5, listed, **costs)
+    assert "sidecar.arena to 1024Mi" in told(story.act())["ArenaTooSmall"]
+    status = story.status
+    assert (status.checkpoints[0].tags, status.stored_bytes) == (["prod"], 1234)
+    assert (status.stalled_percent, status.needed_arena) == (1.5, "1024Mi")
+    assert not told(story.act())
+
+    story.change(sidecar={"arena": "1Gi"})
+    story.remove(*story.pods)
+    story.hear(story.start(job_pod("b")), 6, attached_seconds=1)
+    story.act()
+    assert story.status.needed_arena is None
+
+
+def test_the_merges_bound_reaches_the_sidecar(story):
+    story.change(merge={"bound": 3})
+    (patch,) = story.act(Patch)
+    assert '"bound":3' in patch.changes["metadata"]["annotations"][names.DIRECTIVES]

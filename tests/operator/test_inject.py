@@ -1,25 +1,25 @@
 import pytest
 
 from deltadeck.errors import ConfigError
-from deltadeck_operator.admission.admit import admit_job, admit_pod
+from deltadeck_operator.admission.admit import admit_job
 from deltadeck_operator.api import names
 from deltadeck_operator.api.pods import Pod, named
 from deltadeck_operator.specs.containers import Image
-from tests.operator.objects import IMAGE, START, Story, admit, job_pod, new_pod, owner, resource
-
-
-def env(container):
-    return {item["name"]: item.get("value", item.get("valueFrom")) for item in container["env"]}
+from tests.operator.objects import Story, admit, env, job_pod, new_pod, owner, resource
 
 
 def gpus(name, count):
     return {"name": name, "resources": {"limits": {"nvidia.com/gpu": str(count)}}}
 
 
-def test_injecting_twice_changes_nothing_more():
-    target = resource(storage={"claimName": "store"}, initFrom="old")
+@pytest.mark.parametrize(
+    "storage", [{"claimName": "store"}, {"uri": "s3://b/r", "credentialsSecret": "keys"}]
+)
+def test_injecting_twice_changes_nothing_more(storage):
+    target = resource(storage=storage, initFrom="s3://b/old")
     image = Image("deltadeck:test", pull_secrets=("registry",))
-    once = admit(new_pod(), target, image=image)
+    trainer = {"name": "trainer", "envFrom": [{"secretRef": {"name": "keys"}}]}
+    once = admit(new_pod(hostNetwork=True, containers=[trainer]), target, image=image)
     assert admit(once, target, image=image) == once
 
 
@@ -36,7 +36,7 @@ def test_the_pods_own_parts_stay_and_its_init_containers_run_first():
 
 
 def test_without_a_secret_no_keys_hide_the_pods_own_identity():
-    assert env(Pod(admit(new_pod())).sidecar) == {"DELTADECK_URI": "s3://b/r"}
+    assert env(Pod(admit(new_pod())).sidecar).keys() == {"DELTADECK_URI", "DELTADECK_REPORT"}
 
 
 @pytest.mark.parametrize(
@@ -113,11 +113,6 @@ def test_a_pod_that_names_another_store_is_refused():
         admit(new_pod(containers=[trainer]))
 
 
-def test_a_pod_without_its_resource_is_refused():
-    with pytest.raises(ConfigError, match='DeltaCheckpoint "run" does not exist'):
-        admit_pod(Pod(new_pod()), None, [], IMAGE, "token", START)
-
-
 def test_a_resource_serves_one_workload_at_a_time():
     story = Story()
     first = story.start(job_pod("a"))
@@ -157,12 +152,13 @@ def test_a_deployment_is_one_workload_across_revisions():
         ({"backoffLimit": 6}, [], True),
         ({"backoffLimit": 0}, [], False),
         ({"backoffLimit": 6, "podFailurePolicy": {}}, [], False),
-        ({"backoffLimit": 6}, [owner("JobSet")], False),
+        ({"backoffLimit": 6}, [owner("JobSet")], True),
+        ({"backoffLimit": 0}, [owner("JobSet")], False),
     ],
 )
 def test_a_jobs_budget_is_taken_over_only_when_it_has_no_rules_of_its_own(spec, owners, ours):
     job = {"metadata": {"ownerReferences": owners}, "spec": spec | {"template": new_pod()}}
-    admitted = admit_job(job)["spec"]
+    admitted = admit_job(job).body["spec"]
     assert admitted["podReplacementPolicy"] == "Failed"
     assert (admitted["backoffLimit"] > spec["backoffLimit"]) is ours
     assert (names.BUDGET in Pod(admitted["template"]).annotations) is ours

@@ -5,7 +5,7 @@ from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Create, Delete
 from deltadeck_operator.api.pods import Pod
 from deltadeck_operator.controller.merges import reports_of
-from tests.operator.objects import START, Story, job_pod
+from tests.operator.objects import START, Story, job_pod, told
 
 DUE = {"merge_due": True}
 
@@ -136,8 +136,82 @@ def test_nothing_is_collected_while_restarts_bring_no_progress():
     assert "--no-collect" in command(launch(story))
 
 
-def test_a_merge_that_left_no_report_is_explained_by_how_it_ended():
-    ending = {"state": {"terminated": {"reason": "OOMKilled", "message": "reading\nfolding\n"}}}
-    body = {"metadata": {"creationTimestamp": START.isoformat()}}
+def test_a_merge_that_left_no_report_is_explained_without_its_log():
+    ending = {"state": {"terminated": {"reason": "OOMKilled", "exitCode": 137, "message": "a log"}}}
+    body = {"metadata": {"name": "m", "creationTimestamp": START.isoformat()}}
     pod = Pod(body | {"status": {"containerStatuses": [ending]}})
-    assert reports_of([pod]) == [MergeReport(error="OOMKilled folding")]
+    assert reports_of([pod]) == [
+        MergeReport(error="pod m left no report (OOMKilled, exit code 137)")
+    ]
+
+
+def test_a_merge_takes_its_settings_and_its_keys_by_reference():
+    settings = {
+        "labels": {"queue": "batch", names.CHECKPOINT: "run"},
+        "nodeSelector": {"pool": "cpu"},
+        "tolerations": [],
+        "envFrom": [{"secretRef": {"name": "keys"}}],
+        "mounts": [{"mountPath": "/var/run/store", "tokenAudience": "sts"}],
+        "resources": {"limits": {"memory": "512Mi"}},
+    }
+    trainer = {"name": "trainer", "env": [{"name": "AWS_SECRET_ACCESS_KEY", "value": "hunter2"}]}
+    pod = job_pod("a", containers=[trainer], tolerations=[{"key": "gpu"}])
+    pod["metadata"]["labels"]["azure.workload.identity/use"] = "true"
+    story, pod = training(pod, merge=settings, retention={"keepBest": 3, "by": "$(auc)"})
+    story.hear(pod, step=1, store=DUE)
+    job = launch(story)
+    template = job["spec"]["template"]
+    assert job["metadata"]["labels"] == {"queue": "batch", names.MERGE: "run"}
+    assert template["metadata"]["labels"].keys() == {
+        "queue",
+        names.MERGE,
+        "azure.workload.identity/use",
+    }
+    assert (template["spec"]["nodeSelector"], template["spec"]["tolerations"]) == (
+        {"pool": "cpu"},
+        [],
+    )
+    assert template["spec"]["containers"][0]["envFrom"] == settings["envFrom"]
+    assert "sts" in str(template["spec"]["volumes"])
+    assert {"--memory=256Mi", "--keep-best=3", "--by=$$(auc)"} <= set(command(job))
+    assert "hunter2" not in story.status.model_dump_json() + str(job)
+
+
+@pytest.mark.parametrize(
+    ("spec", "status", "cause"),
+    [({"suspend": True}, {}, "is suspended"), ({}, {}, "no pod"), ({}, {"active": 1}, "not start")],
+)
+def test_a_merge_that_cannot_start_is_reported_and_made_again_with_new_settings(
+    spec, status, cause
+):
+    story, pod = training()
+    story.hear(pod, step=1, store=DUE)
+    job = launch(story)
+    job["spec"] |= spec
+    job["status"] = status
+    story.wait(30)
+    assert cause in told(story.act())["MergeBlocked"]
+    assert not story.act(Delete)
+    story.change(merge={"labels": {"queue": "batch"}})
+    assert [action.kind for action in story.act(Delete)] == ["jobs"]
+    job["status"] = {"active": 1, "ready": 1}
+    assert not story.act(Delete)
+    assert story.condition("Merged") == ("Unknown", "NoMergeYet")
+
+
+def test_a_merge_whose_job_is_refused_is_reported():
+    story, pod = training()
+    story.hear(pod, step=1, store=DUE)
+    story.act()
+    story.wait(30)
+    assert "cannot be created" in told(story.act())["MergeBlocked"]
+
+
+def test_merges_run_by_the_clock_while_the_sidecar_is_unreachable():
+    story, _ = training()
+    story.act()
+    story.wait(30)
+    assert not launch(story)
+    assert story.condition("Merged") == ("False", "SidecarUnreachable")
+    story.wait(570)
+    assert launch(story)

@@ -3,23 +3,7 @@ import pytest
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Announce, Create, Delete, Patch
 from deltadeck_operator.api.pods import Pod
-from tests.operator.objects import Story, job_pod, new_pod, owner
-
-
-def started(*pods, **spec):
-    story = Story(**spec)
-    running = [story.start(pod) for pod in pods]
-    story.hear(running[0], step=10)
-    story.act()
-    return story, *running
-
-
-def patched(actions, word):
-    return {a.name for a in actions if isinstance(a, Patch) and word in str(a.changes)}
-
-
-def deleted(actions):
-    return {a.name: a.grace_seconds for a in actions if isinstance(a, Delete) and a.kind == "pods"}
+from tests.operator.objects import deleted, job_pod, new_pod, owner, patched, started
 
 
 def fail_once(story, name):
@@ -86,7 +70,7 @@ def test_a_rank_that_finishes_first_is_no_failure():
     story.exit(a, 0, ended=True)
     assert not deleted(story.act())
     story.remove(a)
-    story.exit(b, 0)
+    story.exit(b, 0, ended=True)
     assert not deleted(story.act())
     assert story.condition("Protected") == ("True", "Completed")
 
@@ -97,13 +81,6 @@ def test_a_lone_container_is_left_to_the_kubelet_and_each_crash_counts_once():
         story.exit(a, 1)
         assert not deleted(story.act() + story.act())
         assert story.status.restarts == crashes
-
-
-def test_a_container_restarted_in_place_takes_its_whole_group_with_it():
-    pods = (new_pod(n, owner("StatefulSet", "apps/v1"), restartPolicy="Always") for n in "ab")
-    story, a, _ = started(*pods)
-    story.exit(a, 1)
-    assert deleted(story.act()).keys() == {"a", "b"}
 
 
 def test_a_job_with_its_own_limit_counts_its_crashes_but_not_the_peers_that_we_stop():
@@ -117,6 +94,7 @@ def test_a_jobset_is_left_to_restart_itself_unless_it_hangs():
     story, a, b = started(*pods, recovery={"stallTimeout": "1m"})
     story.exit(a, 1)
     assert not story.act(Patch | Delete)
+    story.wait(61)
     story.hear(b, idle_seconds=61)
     assert deleted(story.act()).keys() == {"b"}
 
@@ -124,6 +102,7 @@ def test_a_jobset_is_left_to_restart_itself_unless_it_hangs():
 @pytest.mark.parametrize(("timeout", "restarted"), [(None, False), ("2m", False), ("1m", True)])
 def test_a_trainer_that_stops_stepping_is_restarted_only_past_its_timeout(timeout, restarted):
     story, a = started(job_pod("a"), recovery={"stallTimeout": timeout})
+    story.wait(90)
     story.hear(a, idle_seconds=90)
     assert bool(deleted(story.act())) is restarted
 
@@ -181,6 +160,8 @@ def test_a_spent_budget_fails_the_job():
     b = fail_once(story, "b")
     story.act()
     story.exit(b, 1)
+    assert not story.act(Patch), "a Job that failed now would delete the pod, and its log"
+    story.exit(b, 1, ended=True)
     actions = story.act()
     assert patched(actions, "backoffLimit") == {"train"}
     assert not patched(actions, "finalizers")

@@ -1,6 +1,7 @@
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Create, Delete, Replace
-from tests.operator.objects import Story
+from deltadeck_operator.api.observed import ServerStatus
+from tests.operator.objects import Story, told
 
 
 def serving(**fields):
@@ -36,3 +37,26 @@ def test_the_deployment_follows_the_spec_and_goes_with_it():
     story.serving.clear()
     story.act()
     assert "Serving" not in {condition.type for condition in story.status.conditions}
+
+
+def test_a_server_gets_its_options_its_certificate_and_its_disk():
+    story = serving(step="prod", keys={"emb": "ids"}, workers=2, tlsSecret="tls")
+    (server,) = story.serving["deployments"]["spec"]["template"]["spec"]["containers"]
+    assert {"--step=prod", "--keys=emb=ids", "--workers=2", "--host="} <= set(server["command"])
+    assert server["readinessProbe"]["httpGet"]["scheme"] == "HTTPS"
+    asked = {"cpu": "500m", "memory": "1536Mi", "ephemeral-storage": "2048Mi"}
+    assert server["resources"]["requests"] == asked
+    story.status.state_bytes = 2**20
+    assert not story.act(Replace)
+    story.status.state_bytes = 5 * 2**30
+    assert "16384Mi" in str(story.act(Replace))
+
+
+def test_a_checkpoint_that_the_servers_refuse_shows():
+    story = serving()
+    story.servers = [ServerStatus(step=420), ServerStatus(step=410, non_finite=430)]
+    assert "NaN" in told(story.act())["NotFinite"]
+    assert story.status.served_step == 410
+    story.servers = [ServerStatus(step=440)]
+    assert not told(story.act())
+    assert story.condition("ServingCurrent") == ("True", "Current")

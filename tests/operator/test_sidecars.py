@@ -5,8 +5,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from deltadeck.reports import SidecarStatus
 from deltadeck_operator.api.pods import Pod
-from deltadeck_operator.controller.sidecars import Sidecars
+from deltadeck_operator.controller.polling import Poller
 from tests.operator.objects import admit, new_pod, resource
 
 
@@ -22,11 +23,11 @@ async def steps_heard(*replies):
     async with TestServer(application) as server, aiohttp.ClientSession() as session:
         body = admit(new_pod(), resource(sidecar={"port": server.port}))
         body["metadata"]["uid"], body["status"] = "uid", {"podIP": server.host}
-        sidecars = Sidecars(session)
+        sidecars = Poller(session, SidecarStatus)
         while remaining:
-            await sidecars.poll([Pod(body)])
+            await sidecars.poll({"uid": Pod(body).url(Pod(body).sidecar, "/status")})
             heard.append(sidecars.replies["uid"].last_step)
-        await sidecars.poll([])
+        await sidecars.poll({})
         assert not sidecars.replies
     return heard
 

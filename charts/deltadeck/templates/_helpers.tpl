@@ -7,6 +7,23 @@
 {{ include "deltadeck.name" . }}.{{ .Release.Namespace }}
 {{- end }}
 
+{{/*
+Webhooks run in the order of their configurations' names. Ours must come before EKS's
+pod-identity-webhook, which may not run a second time to see the sidecar.
+*/}}
+{{- define "deltadeck.webhookName" -}}
+{{- $name := include "deltadeck.globalName" . }}
+{{- hasPrefix "deltadeck" $name | ternary $name (print "deltadeck." $name) }}
+{{- end }}
+
+{{/*
+Not empty if the replicas have to add their CA to the webhook's bundle. That is so when the chart
+makes the certificate and cannot see the cluster, as under `helm template`.
+*/}}
+{{- define "deltadeck.publishesCa" -}}
+{{- if not (or .Values.certificate.certManager (lookup "v1" "Namespace" "" "kube-system")) }}true{{ end }}
+{{- end }}
+
 {{- define "deltadeck.selector" -}}
 app.kubernetes.io/name: deltadeck
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

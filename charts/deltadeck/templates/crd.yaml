@@ -46,6 +46,14 @@ spec:
       type: date
       jsonPath: .metadata.creationTimestamp
       priority: 0
+    - name: Stalled%
+      type: number
+      jsonPath: .status.stalledPercent
+      priority: 1
+    - name: Stored
+      type: integer
+      jsonPath: .status.storedBytes
+      priority: 1
     - name: URI
       type: string
       jsonPath: .spec.storage.uri
@@ -81,36 +89,86 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: write "s3://bucket/prefix"; for a volume, set claimName
-                      rule: self.matches(r'^s3://[a-zA-Z0-9][-a-zA-Z0-9._]*(/.*)?$')
-                    description: The store, as `s3://bucket/prefix`. The bucket must exist.
+                    - message: write "s3://bucket/prefix", "gs://bucket/prefix" or "az://container/prefix";
+                        for a volume, set claimName
+                      rule: self.matches(r'^(s3|gs|az)://[a-zA-Z0-9][-a-zA-Z0-9._]*(/.*)?$')
+                    description: The store, as `s3://bucket/prefix`, `gs://bucket/prefix` or `az://container/prefix`.
+                      The bucket or container must exist.
                   endpoint:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: write a URL, as "http://minio:9000"
                       rule: self.matches(r'^https?://[^\s/]+\S*$')
-                    description: The URL of an S3 service other than AWS.
-                  region:
-                    maxLength: 64
-                    type: string
-                    description: The bucket's region.
+                    description: The URL of the service, if it is not the cloud's own.
                   credentialsSecret:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: write a name of lower-case letters, digits and dashes
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
-                    description: A Secret with the keys `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and,
-                      optionally, `AWS_SESSION_TOKEN`. Without one, the pod's own identity is used.
+                    description: 'A Secret with the store''s keys. For S3: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`
+                      and, optionally, `AWS_SESSION_TOKEN`. For Google: `GOOGLE_SERVICE_ACCOUNT_KEY`.
+                      For Azure: `AZURE_STORAGE_ACCOUNT_KEY`, or `AZURE_STORAGE_SAS_KEY`, or `AZURE_CLIENT_ID`,
+                      `AZURE_CLIENT_SECRET` and `AZURE_TENANT_ID`. Without one, the pod''s own identity
+                      is used.'
+                  region:
+                    maxLength: 64
+                    type: string
+                    description: An S3 bucket's region.
                   caConfigMap:
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: write a name of lower-case letters, digits and dashes
                       rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
-                    description: A ConfigMap whose key `ca.crt` holds the certificate of the endpoint's
+                    description: A ConfigMap whose key `ca.crt` holds the certificate of an S3 endpoint's
                       private CA.
+                  s3:
+                    properties:
+                      addressing:
+                        enum:
+                        - path
+                        - virtual
+                        type: string
+                        description: Whether the bucket's name goes in the `path` or, with `virtual`,
+                          in the host name.
+                      checksum:
+                        enum:
+                        - crc32
+                        - sha256
+                        - md5
+                        type: string
+                        description: 'The checksum that each upload carries: `crc32`, `sha256` or `md5`.
+                          Object Lock needs one.'
+                      encryption:
+                        enum:
+                        - AES256
+                        - aws:kms
+                        - aws:kms:dsse
+                        type: string
+                        description: 'The encryption that each upload asks for: `AES256`, `aws:kms` or
+                          `aws:kms:dsse`.'
+                      kmsKeyId:
+                        maxLength: 2048
+                        type: string
+                        description: The KMS key to encrypt with. It implies `aws:kms`.
+                      requesterPays:
+                        default: false
+                        description: Accepts the charges of a requester-pays bucket.
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: kmsKeyId goes with the encryption aws:kms or aws:kms:dsse
+                      rule: '!has(self.kmsKeyId) || !has(self.encryption) || self.encryption != ''AES256'''
+                    description: What some S3 services and bucket policies demand.
+                  account:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a storage account's name
+                      rule: self.matches(r'^[a-z0-9]{3,24}$')
+                    description: The Azure storage account.
                   claimName:
                     maxLength: 253
                     type: string
@@ -129,10 +187,14 @@ spec:
                 x-kubernetes-validations:
                 - message: set one of uri ("s3://bucket/prefix") and claimName (a PersistentVolumeClaim)
                   rule: has(self.uri) != has(self.claimName)
-                - message: endpoint, region, credentialsSecret and caConfigMap go with uri; remove them
-                  rule: has(self.uri) || !(has(self.endpoint) || has(self.region) || has(self.credentialsSecret)
-                    || has(self.caConfigMap))
-                - message: path goes with claimName; put an S3 prefix in uri
+                - message: endpoint and credentialsSecret go with uri; remove them
+                  rule: has(self.uri) || !(has(self.endpoint) || has(self.credentialsSecret))
+                - message: region, caConfigMap and s3 go with uri "s3://..."; remove them
+                  rule: (has(self.uri) && self.uri.startsWith('s3://')) || !(has(self.region) || has(self.caConfigMap)
+                    || has(self.s3))
+                - message: an "az://" uri needs account, and no other store takes one
+                  rule: (has(self.uri) && self.uri.startsWith('az://')) == has(self.account)
+                - message: path goes with claimName; put a prefix in uri
                   rule: has(self.claimName) || !has(self.path)
                 - message: storage is immutable; create another resource, with initFrom
                   rule: self == oldSelf
@@ -158,15 +220,16 @@ spec:
                 - message: write a name of lower-case letters, digits and dashes
                   rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
                 description: The container that trains. The default is the first that has GPUs, else the
-                  first.
+                  one that the pod names in `kubectl.kubernetes.io/default-container`, else all of them.
               initFrom:
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: write "s3://bucket/prefix", or a folder inside the volume
-                  rule: self.matches(r'^(s3://[a-zA-Z0-9][-a-zA-Z0-9._]*(/.*)?|[^/.:][^/:]*(/[^/.][^/]*)*/?)$')
+                - message: write "s3://bucket/prefix", "gs://bucket/prefix" or "az://container/prefix",
+                    or a folder inside the volume
+                  rule: self.matches(r'^((s3|gs|az)://[a-zA-Z0-9][-a-zA-Z0-9._]*(/.*)?|[^/.:][^/:]*(/[^/.][^/]*)*/?)$')
                 description: 'Another store, whose newest checkpoint training starts from while this one
-                  is empty: an `s3://` URI, read with the same settings, or a folder in the same volume.'
+                  is empty: a URI, read with the same settings, or a folder in the same volume.'
               retention:
                 properties:
                   keepLast:
@@ -187,11 +250,31 @@ spec:
                     - message: write a duration with a unit, as "30s" or "1h30m"
                       rule: self.matches(r'^([0-9]+(\.[0-9]+)?(ms|[smhdw]))+$')
                     description: How long those periodic checkpoints are kept.
+                  keepBest:
+                    minimum: 1
+                    type: integer
+                    description: Also keep this many of the checkpoints that rank best by a metric.
+                  by:
+                    maxLength: 128
+                    minLength: 1
+                    type: string
+                    description: That metric's name.
+                  mode:
+                    enum:
+                    - max
+                    - min
+                    type: string
+                    description: Whether its largest value is best (`max`, the default) or its least (`min`).
                 type: object
+                x-kubernetes-validations:
+                - message: keepBest and by go together; set both
+                  rule: has(self.keepBest) == has(self.by)
+                - message: mode goes with keepBest and by
+                  rule: has(self.by) || !has(self.mode)
                 default: {}
                 description: 'Which checkpoints merges keep. With nothing set, the trainer''s policy holds:
-                  by default the newest five, one an hour for a day and one a day for a week. Saves are
-                  always kept.'
+                  by default the newest five, one an hour for a day and one a day for a week. Tagged checkpoints
+                  are kept, and so are saves, unless they have the metric `by`.'
               recovery:
                 properties:
                   maxRestarts:
@@ -202,6 +285,11 @@ spec:
                   maxRestartsWithoutProgress:
                     default: 10
                     description: How often in a row it is restarted with no new checkpoint in between.
+                    minimum: 0
+                    type: integer
+                  maxRestartsBeforeCheckpoint:
+                    default: 3
+                    description: How often it is restarted after a crash, while it has never made a checkpoint.
                     minimum: 0
                     type: integer
                   stallTimeout:
@@ -270,10 +358,69 @@ spec:
                       is the limit too.
                   port:
                     default: 9731
-                    description: The port of the sidecar's status and metrics.
+                    description: The port of the sidecar's status and metrics. On the host's network,
+                      each pod takes one of the 1,000 ports from this one on.
                     maximum: 65535
                     minimum: 1024
                     type: integer
+                  resources:
+                    properties:
+                      requests:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                      limits:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                    type: object
+                    default: {}
+                    description: '`requests` and `limits`, as in a container. Each amount replaces the
+                      one that the operator works out.'
                 type: object
                 x-kubernetes-validations:
                 - message: write an arena of at least 32Mi, and 16Mi more for each further trainer process
@@ -282,6 +429,182 @@ spec:
                 description: The injected container. Changes reach new pods only.
               merge:
                 properties:
+                  resources:
+                    properties:
+                      requests:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                      limits:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                    type: object
+                    default: {}
+                    description: '`requests` and `limits`, as in a container. Each amount replaces the
+                      one that the operator works out.'
+                  labels:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: More labels for the pods and their owner, such as a queue's name.
+                    type: object
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: More annotations for the pods and their owner.
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: As in a pod.
+                    type: object
+                  tolerations:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    description: As in a pod. The default is the trainer's.
+                  affinity:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: As in a pod. With a volume as the store, the default prefers the trainer's
+                      node.
+                  priorityClassName:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a name of lower-case letters, digits and dashes
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    description: As in a pod.
+                  envFrom:
+                    default: []
+                    description: 'Secrets and ConfigMaps with variables, such as keys or a proxy''s address.
+                      Each is `{secretRef: {name}}` or `{configMapRef: {name}}`.'
+                    items:
+                      properties:
+                        secretRef:
+                          properties:
+                            name:
+                              description: Its name, in the resource's namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a name of lower-case letters, digits and dashes
+                                rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          required:
+                          - name
+                          type: object
+                          description: A Secret, each of whose keys becomes a variable.
+                        configMapRef:
+                          properties:
+                            name:
+                              description: Its name, in the resource's namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a name of lower-case letters, digits and dashes
+                                rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          required:
+                          - name
+                          type: object
+                          description: A ConfigMap, each of whose keys becomes a variable.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set secretRef or configMapRef
+                        rule: has(self.secretRef) != has(self.configMapRef)
+                    maxItems: 16
+                    type: array
+                  mounts:
+                    default: []
+                    description: Files that those variables name. Each has a `mountPath`, and a `secret`,
+                      a `configMap` or a `tokenAudience` (the service account's token, as the file `token`).
+                    items:
+                      properties:
+                        mountPath:
+                          description: The folder in which the files appear.
+                          maxLength: 256
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a folder that the image does not use, as "/var/run/secrets/store"
+                            rule: self.matches('^(/[.]?[-a-zA-Z0-9_][-a-zA-Z0-9_.]*)+$') && self != '/etc'
+                              && !self.matches('^/(bin|deltadeck|dev|lib|lib64|proc|sbin|sys|usr)(/|$)')
+                        secret:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name of lower-case letters, digits and dashes
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          description: A Secret.
+                        configMap:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name of lower-case letters, digits and dashes
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          description: A ConfigMap.
+                        tokenAudience:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write an audience, with no spaces
+                            rule: self.matches(r'^\S+$')
+                          description: A service account's token for this audience, as the file `token`.
+                      required:
+                      - mountPath
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set one of secret, configMap and tokenAudience
+                        rule: '[has(self.secret), has(self.configMap), has(self.tokenAudience)].exists_one(x,
+                          x)'
+                    maxItems: 16
+                    type: array
                   bound:
                     exclusiveMinimum: true
                     type: number
@@ -349,6 +672,182 @@ spec:
                 description: The Jobs that fold deltas and collect garbage.
               serving:
                 properties:
+                  resources:
+                    properties:
+                      requests:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                      limits:
+                        properties:
+                          cpu:
+                            maxLength: 16
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: write a number of cores, as 2 or "500m"
+                              rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                            description: Cores, as `2` or `500m`.
+                          memory:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: Memory, as a size.
+                          ephemeral-storage:
+                            maxLength: 16
+                            type: string
+                            x-kubernetes-validations:
+                            - message: write a size, as "512Mi" or "4Gi"
+                              rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                            description: The node's disk, as a size.
+                        type: object
+                        default: {}
+                        description: '`cpu`, `memory` and `ephemeral-storage`.'
+                    type: object
+                    default: {}
+                    description: '`requests` and `limits`, as in a container. Each amount replaces the
+                      one that the operator works out.'
+                  labels:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: More labels for the pods and their owner, such as a queue's name.
+                    type: object
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: More annotations for the pods and their owner.
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    default: {}
+                    description: As in a pod.
+                    type: object
+                  tolerations:
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    description: As in a pod. The default is the trainer's.
+                  affinity:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: As in a pod. With a volume as the store, the default prefers the trainer's
+                      node.
+                  priorityClassName:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a name of lower-case letters, digits and dashes
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    description: As in a pod.
+                  envFrom:
+                    default: []
+                    description: 'Secrets and ConfigMaps with variables, such as keys or a proxy''s address.
+                      Each is `{secretRef: {name}}` or `{configMapRef: {name}}`.'
+                    items:
+                      properties:
+                        secretRef:
+                          properties:
+                            name:
+                              description: Its name, in the resource's namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a name of lower-case letters, digits and dashes
+                                rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          required:
+                          - name
+                          type: object
+                          description: A Secret, each of whose keys becomes a variable.
+                        configMapRef:
+                          properties:
+                            name:
+                              description: Its name, in the resource's namespace.
+                              maxLength: 253
+                              type: string
+                              x-kubernetes-validations:
+                              - message: write a name of lower-case letters, digits and dashes
+                                rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          required:
+                          - name
+                          type: object
+                          description: A ConfigMap, each of whose keys becomes a variable.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set secretRef or configMapRef
+                        rule: has(self.secretRef) != has(self.configMapRef)
+                    maxItems: 16
+                    type: array
+                  mounts:
+                    default: []
+                    description: Files that those variables name. Each has a `mountPath`, and a `secret`,
+                      a `configMap` or a `tokenAudience` (the service account's token, as the file `token`).
+                    items:
+                      properties:
+                        mountPath:
+                          description: The folder in which the files appear.
+                          maxLength: 256
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a folder that the image does not use, as "/var/run/secrets/store"
+                            rule: self.matches('^(/[.]?[-a-zA-Z0-9_][-a-zA-Z0-9_.]*)+$') && self != '/etc'
+                              && !self.matches('^/(bin|deltadeck|dev|lib|lib64|proc|sbin|sys|usr)(/|$)')
+                        secret:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name of lower-case letters, digits and dashes
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          description: A Secret.
+                        configMap:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write a name of lower-case letters, digits and dashes
+                            rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                          description: A ConfigMap.
+                        tokenAudience:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: write an audience, with no spaces
+                            rule: self.matches(r'^\S+$')
+                          description: A service account's token for this audience, as the file `token`.
+                      required:
+                      - mountPath
+                      type: object
+                      x-kubernetes-validations:
+                      - message: set one of secret, configMap and tokenAudience
+                        rule: '[has(self.secret), has(self.configMap), has(self.tokenAudience)].exists_one(x,
+                          x)'
+                    maxItems: 16
+                    type: array
                   tokenSecret:
                     description: A Secret whose key `token` holds the bearer token that clients must send.
                     maxLength: 253
@@ -369,6 +868,39 @@ spec:
                     items:
                       type: string
                     type: array
+                  step:
+                    maxLength: 128
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: write a step's number, or a tag
+                      rule: 'type(self) == int ? self >= 0 : self.matches(r''^[a-zA-Z0-9][-a-zA-Z0-9._]*$'')'
+                    description: A kept step to stay on, or a tag to follow. The default is the newest
+                      checkpoint that holds no NaN or infinity.
+                  keys:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: Maps each table that is looked up by raw id to the tensor that holds
+                      its ids.
+                  autoKeys:
+                    default: false
+                    description: Finds those tensors for TorchRec's managed-collision tables.
+                    type: boolean
+                  workers:
+                    default: 1
+                    description: The processes that answer in each server. With several, each takes 256Mi
+                      more.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  tlsSecret:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a name of lower-case letters, digits and dashes
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    description: A Secret of type `kubernetes.io/tls`. With one, the servers speak only
+                      HTTPS.
                   hostCache:
                     default: 256Mi
                     description: Each server's memory for cached rows. The pod asks for 768Mi more.
@@ -379,22 +911,33 @@ spec:
                       rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
                   cpu:
                     default: 250m
-                    description: The CPU request of each server.
+                    description: The CPU request of each worker.
                     maxLength: 16
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
                     - message: write a number of cores, as 2 or "500m"
                       rule: 'type(self) == int ? self > 0 : self.matches(r''^[0-9]+(m|\.[0-9]{1,3})?$'')'
+                  disk:
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a size, as "512Mi" or "4Gi"
+                      rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                    description: The node's disk that each server asks for. The default is twice the state's
+                      size and 1Gi, rounded up to a power of two.
                 required:
                 - tokenSecret
                 type: object
-                description: Serves rows of the newest checkpoint over HTTP, at the Service `NAME-embeddings:8000`.
+                x-kubernetes-validations:
+                - message: set keys or autoKeys, and not both
+                  rule: '!(has(self.keys) && self.autoKeys)'
+                description: Serves a checkpoint's rows, at the Service `NAME-embeddings:8000`.
             required:
             - storage
             type: object
             x-kubernetes-validations:
             - message: initFrom is a folder, but storage has no claimName; write "s3://bucket/prefix"
-              rule: '!has(self.initFrom) || self.initFrom.startsWith(''s3://'') || has(self.storage.claimName)'
+              rule: '!has(self.initFrom) || self.initFrom.matches(''^(s3|gs|az)://'') || has(self.storage.claimName)'
             description: Where and how often to checkpoint, and how to recover.
           status:
             properties:
@@ -406,7 +949,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: '`Ready`, `Protected`, `Stalled`, `Merged` or `Serving`.'
+                      description: '`Ready`, `Protected`, `Stalled`, `Merged`, `Serving` or `ServingCurrent`.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -445,6 +988,73 @@ spec:
                 format: date-time
                 type: string
                 description: When that was taken.
+              checkpoints:
+                description: The newest five checkpoints and the newest ten that have tags, oldest first.
+                  Each has `step`, `time`, `tags`, `kept` and `finite`. A sidecar or a merge reports them,
+                  so a tag that is set after the last merge does not show.
+                items:
+                  properties:
+                    step:
+                      description: The steps that had been completed.
+                      type: integer
+                    time:
+                      description: When it was taken.
+                      format: date-time
+                      type: string
+                    tags:
+                      items:
+                        type: string
+                      type: array
+                      description: The tags that point at it.
+                    kept:
+                      default: false
+                      description: Whether retention leaves it alone.
+                      type: boolean
+                    finite:
+                      default: true
+                      description: Whether it is free of NaNs and infinities.
+                      type: boolean
+                  required:
+                  - step
+                  - time
+                  type: object
+                type: array
+              storedBytes:
+                type: integer
+                description: What the store holds.
+              stateBytes:
+                type: integer
+                description: The size of the training state.
+              stalledPercent:
+                type: number
+                description: The share of its time that the slowest rank has spent on checkpoints, since
+                  it started.
+              neededArena:
+                type: string
+                description: 'If training waits for room in the arena: the `sidecar.arena` that would
+                  end that.'
+              servedStep:
+                type: integer
+                description: The oldest step that a server answers from.
+              rollback:
+                properties:
+                  request:
+                    default: ''
+                    description: The value of the annotation that was last acted on.
+                    type: string
+                  askedAt:
+                    format: date-time
+                    type: string
+                    description: When it was first seen, until it has been accepted or refused.
+                  number:
+                    default: 0
+                    description: How many rollbacks have been accepted.
+                    type: integer
+                  step:
+                    type: integer
+                    description: The step that the request stands for, unless it was refused.
+                type: object
+                description: The operator's record of rollbacks.
               restarts:
                 default: 0
                 description: How often the current workload has been restarted.
@@ -455,6 +1065,21 @@ spec:
                     default: ''
                     description: The workload that uses the resource.
                     type: string
+                  revision:
+                    default: ''
+                    description: The revision of its newest pod, in a Deployment or StatefulSet.
+                    type: string
+                  image:
+                    type: string
+                    description: The image of its sidecars and merges.
+                  trainerImage:
+                    type: string
+                    description: The trainer's image. When this changes, `image` becomes the operator's
+                      current one.
+                  began:
+                    format: date-time
+                    type: string
+                    description: When the first pod of that revision was created.
                   since:
                     format: date-time
                     type: string
@@ -477,6 +1102,11 @@ spec:
                     default: false
                     description: Whether that failure was a request to stop, which lets every rank save.
                     type: boolean
+                  restartingSince:
+                    format: date-time
+                    type: string
+                    description: 'While a group restarts in place: trainers that attached before this
+                      time have to exit.'
                   failedAt:
                     format: date-time
                     type: string
@@ -488,10 +1118,65 @@ spec:
                     default: 0
                     description: Failures since the last new checkpoint.
                     type: integer
+                  storeFailures:
+                    default: 0
+                    description: How many of those came while the store was failing. They count toward
+                      no limit.
+                    type: integer
+                  storeBlamed:
+                    default: false
+                    description: Whether the last failure is one of those.
+                    type: boolean
+                  earlyCrashes:
+                    default: 0
+                    description: Crashes before the workload's first checkpoint, while the store was well.
+                    type: integer
+                  crashed:
+                    default: false
+                    description: Whether the last failure was a crash.
+                    type: boolean
+                  futile:
+                    type: string
+                    description: Why a restart cannot help.
+                  finishedOwner:
+                    type: string
+                    description: The uid of the owner of a pod that succeeded while its peers trained
+                      on.
                   completed:
                     default: false
-                    description: Whether training ended well.
+                    description: Whether every pod has succeeded.
                     type: boolean
+                  stop:
+                    properties:
+                      waiting:
+                        description: The uids of the stopping pods whose sidecars have not reported yet.
+                        items:
+                          type: string
+                        type: array
+                      step:
+                        type: integer
+                        description: The most steps that a trainer had completed.
+                      savedStep:
+                        type: integer
+                        description: The newest step that every pod has stored.
+                      savedAt:
+                        format: date-time
+                        type: string
+                        description: When that step was stored.
+                      unreported:
+                        default: false
+                        description: Whether a pod went without a report.
+                        type: boolean
+                      partial:
+                        default: false
+                        description: Whether other pods of the workload stayed.
+                        type: boolean
+                      announced:
+                        default: false
+                        description: Whether the event that tells of this stop has been made.
+                        type: boolean
+                    type: object
+                    description: What is known of the pods that stopped last.
                 type: object
                 description: The operator's record of the workload.
               merge:
@@ -523,11 +1208,29 @@ spec:
                     format: date-time
                     type: string
                     description: When a merge can delete what is in its grace period.
+                  waitingSince:
+                    format: date-time
+                    type: string
+                    description: Since when a merge has been waiting to start.
+                  blindSince:
+                    format: date-time
+                    type: string
+                    description: Since when no sidecar has said whether a merge is due.
                   pod:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     description: The service account, user and tolerations that our pods take from the
                       trainer's.
+                  podLabels:
+                    additionalProperties:
+                      type: string
+                    description: The labels by which a cloud gives the trainer its identity.
+                    type: object
+                  seccomp:
+                    default: true
+                    description: Whether the trainer has a seccomp profile. If not, the cluster may forbid
+                      ours one.
+                    type: boolean
                 type: object
                 description: The operator's record of merges.
             type: object

@@ -55,12 +55,20 @@ spec:
             - --identity=$(POD_NAME)
             - --certificates=/certificates
             - --poll-seconds={{ .Values.pollSeconds }}
+            - --webhook-port={{ .Values.webhookPort }}
+            - --pod-ip=$(POD_IP)
+            {{- if include "deltadeck.publishesCa" . }}
+            - --publish-ca={{ include "deltadeck.webhookName" . }}
+            {{- end }}
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           ports:
-            - {name: webhook, containerPort: 9443}
+            - {name: webhook, containerPort: {{ .Values.webhookPort }}}
             - {name: metrics, containerPort: 8080}
             - {name: health, containerPort: 8081}
           startupProbe:

@@ -4,11 +4,13 @@
 # Restarts a failed pod's peers, and creates a failed bare pod again from a saved template.
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
 - {apiGroups: [""], resources: [podtemplates], verbs: [list, create, delete]}
-# Runs merges, and fails a training Job whose restarts are spent.
-- {apiGroups: [batch], resources: [jobs], verbs: [list, watch, create, patch, delete]}
+# Runs merges, tells a suspended training Job from a failed one, and fails one whose restarts are spent.
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, patch, delete]}
 # Runs the embedding servers of `spec.serving`.
 - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [services], verbs: [list, create, update, delete]}
+# Sizes sidecars, merges and servers so that their namespace admits them.
+- {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end }}
 
@@ -43,12 +45,22 @@ subjects:
   verbs: [get, update]
 {{- end }}
 
+{{- define "deltadeck.bundleRules" -}}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [{{ include "deltadeck.webhookName" . }}]
+  verbs: [get, update]
+{{- end }}
+
 {{- $global := include "deltadeck.globalName" . }}
 {{- $rules := include "deltadeck.rules" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "deltadeck.metadata" . | nindent 2 }}
 {{- include "deltadeck.grant" (dict "root" . "kind" "Role" "name" (print (include "deltadeck.name" .) "-lease") "namespace" .Release.Namespace "rules" (include "deltadeck.leaseRules" .)) }}
+{{- if include "deltadeck.publishesCa" . }}
+{{- include "deltadeck.grant" (dict "root" . "kind" "ClusterRole" "name" (print $global "-bundle") "rules" (include "deltadeck.bundleRules" .)) }}
+{{- end }}
 {{- range .Values.namespaces }}
 {{- include "deltadeck.grant" (dict "root" $ "kind" "Role" "name" $global "namespace" . "rules" $rules) }}
 {{- else }}

@@ -1,165 +1,164 @@
-"""Adds the sidecar to a training pod. Doing so twice changes nothing more."""
+"""Connects a pod to its resource. Doing so twice changes nothing more."""
 
 from copy import deepcopy
-
-from kubernetes.utils import parse_quantity
+from dataclasses import dataclass, field
 
 from deltadeck import settings
 from deltadeck.errors import ConfigError
 from deltadeck_operator.api import names
-from deltadeck_operator.api.fields import seconds, size
+from deltadeck_operator.api.fields import seconds
 from deltadeck_operator.api.names import Manifest
-from deltadeck_operator.api.pods import dig, named
+from deltadeck_operator.api.observed import Policies
+from deltadeck_operator.api.pods import Pod, named
 from deltadeck_operator.api.resource import Resource
-from deltadeck_operator.specs.containers import (
-    Image,
-    StoreAccess,
-    locate,
-    our_container,
-    store_access,
-    user_of,
-    variables,
-)
+from deltadeck_operator.specs.access import Access, locate, put, store_access, variables
+from deltadeck_operator.specs.containers import Image
+from deltadeck_operator.specs.sidecar import STAGING, add_sidecar, gpus_of, sidecar_port
 
-_MIB = 2**20
-_STAGING = {"name": "deltadeck-staging", "mountPath": "/deltadeck/staging"}
-_DIRECTIVES = {"name": "deltadeck-directives", "mountPath": "/deltadeck/directives"}
+_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_TORCHRUN_GRACE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 _NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 # The API server fills these in before we see the pod, so they stand for "not set".
-_DEFAULT_GRACE_SECONDS = 30
+DEFAULT_GRACE_SECONDS = 30
 _DEFAULT_TOLERATION_SECONDS = 300
 
 
-def inject(pod: Manifest, resource: Resource, image: Image, workload: str) -> Manifest:
+@dataclass(frozen=True)
+class Admitted:
+    body: Manifest
+    warnings: list[str] = field(default_factory=list)
+    """One for each thing that was overridden. `kubectl` prints them."""
+
+
+@dataclass(frozen=True)
+class Membership:
+    """A new pod's place in its workload."""
+
+    workload: str
+    token: str
+    """Random, and another for each pod."""
+    peer: str | None = None
+    """An earlier pod, with whose trainers this one's have to form one process group."""
+
+
+def inject(
+    pod: Manifest, resource: Resource, image: Image, membership: Membership, policies: Policies
+) -> Admitted:
+    """Adds the sidecar to a training pod."""
     pod = deepcopy(pod)
-    spec = pod["spec"]
-    trainer = _trainer(spec, resource)
-    access = store_access(resource, spec.get("volumes", []))
-    arena = _arena_bytes(trainer, resource)
-    _connect(trainer, access, resource, workload)
-    _put(spec, "initContainers", [_sidecar(spec, trainer, access, resource, image, arena)])
-    _put(spec, "volumes", [*access.volumes, *_volumes(arena)])
-    _put(spec, "imagePullSecrets", [{"name": name} for name in image.pull_secrets])
-    _set_timeouts(spec, resource)
-    marks = {names.WORKLOAD: workload, names.CONTAINER: trainer["name"]}
-    marks[names.DIRECTIVES] = resource.directives
+    spec, trainers = pod["spec"], find_trainers(Pod(pod), resource)
+    warnings = _set_timeouts(spec, resource)
+    if len(trainers) > 1:
+        warnings.append(
+            f'DeltaCheckpoint "{resource.name}" does not say which container trains, so each gets '
+            "the store, and a crash of any restarts training; set spec.container"
+        )
+    earlier = named(Pod(pod).sidecar.get("ports"), names.SIDECAR).get("containerPort")
+    port = earlier or sidecar_port(spec, resource, membership.token)
+    # A trainer that sets the variable to nothing may train alone, as an elastic one may have to.
+    alone = any(named(trainer.get("env"), settings.PEER) for trainer in trainers)
+    add_sidecar(spec, trainers, resource, image, policies, port, None if alone else membership.peer)
+    for trainer in trainers:
+        warnings += _connect(trainer, spec, resource, membership.workload, port)
+    put(spec, "imagePullSecrets", [{"name": name} for name in image.pull_secrets])
+    marks = {
+        names.WORKLOAD: membership.workload,
+        names.CONTAINER: ",".join(trainer["name"] for trainer in trainers),
+        names.DIRECTIVES: resource.directives(resource.status),
+    }
     if spec.get("nodeName"):
         marks[names.PINNED] = "true"
     pod["metadata"].setdefault("annotations", {}).update(marks)
-    return pod
+    return Admitted(pod, warnings)
 
 
-def _put(parent: Manifest, field: str, items: list[Manifest], key: str = "name") -> None:
-    """Adds items at the end of a list, in place of any that have their names."""
-    if items:
-        ours = {item[key] for item in items}
-        parent[field] = [item for item in parent.get(field, []) if item[key] not in ours] + items
+def inject_reader(pod: Manifest, resource: Resource) -> Admitted:
+    """Gives each container of an evaluator or a notebook the store's settings, and no sidecar."""
+    pod, warnings = deepcopy(pod), []
+    spec = pod["spec"]
+    for container in spec["containers"]:
+        access = store_access(resource, spec.get("volumes", []))
+        access.env += variables({settings.READER: "true"})
+        warnings += _give(access, container, spec, resource)
+    return Admitted(pod, warnings)
 
 
-def _gpus(container: Manifest) -> int:
-    limits = dig(container, "resources", "limits") or {}
-    return sum(
-        int(parse_quantity(count))
-        for name, count in limits.items()
-        if name.endswith("/gpu") or name.startswith("nvidia.com/mig-")
-    )
-
-
-def _trainer(spec: Manifest, resource: Resource) -> Manifest:
-    containers: list[Manifest] = spec["containers"]
-    wanted = resource.spec.container
-    if wanted is None:
-        return next(filter(_gpus, containers), containers[0])
-    if trainer := named(containers, wanted):
-        return trainer
-    present = ", ".join(container["name"] for container in containers)
-    raise ConfigError(
-        f'DeltaCheckpoint "{resource.name}" has container "{wanted}", but the pod has only '
-        f"{present}; change spec.container"
-    )
-
-
-def _arena_bytes(trainer: Manifest, resource: Resource) -> int:
-    if resource.spec.sidecar.arena:
-        return size(resource.spec.sidecar.arena)
-    return 1024 * _MIB * _gpus(trainer) or 256 * _MIB
-
-
-def _connect(trainer: Manifest, access: StoreAccess, resource: Resource, workload: str) -> None:
-    theirs, ours = (named(env, settings.URI) for env in (trainer.get("env"), access.env))
-    if theirs and theirs != ours:
+def find_trainers(pod: Pod, resource: Resource) -> list[Manifest]:
+    """The containers that may train. Where nothing tells which one does, that is all of them."""
+    containers: list[Manifest] = pod.spec["containers"]
+    if wanted := resource.spec.container:
+        if trainer := named(containers, wanted):
+            return [trainer]
+        present = ", ".join(container["name"] for container in containers)
         raise ConfigError(
-            f'container "{trainer["name"]}" sets {settings.URI}, but DeltaCheckpoint '
-            f'"{resource.name}" stores in {ours["value"]}; remove the variable'
+            f'DeltaCheckpoint "{resource.name}" has container "{wanted}", but the pod has only '
+            f"{present}; change spec.container"
         )
+    default = named(containers, pod.annotations.get(_DEFAULT_CONTAINER, ""))
+    known = next(filter(gpus_of, containers), default)
+    # A pod that is created again keeps its trainers, whatever other webhooks have added to it.
+    return pod.trainers or ([known] if known else containers)
+
+
+def _connect(
+    trainer: Manifest, spec: Manifest, resource: Resource, workload: str, port: int
+) -> list[str]:
+    access = store_access(resource, spec.get("volumes", []))
     values = {
-        settings.STAGING: _STAGING["mountPath"],
+        settings.STAGING: STAGING["mountPath"],
         settings.WORKLOAD: workload,
         settings.INIT_FROM: resource.spec.init_from and locate(resource.spec.init_from),
     }
-    _put(trainer, "env", [*access.env, *variables(values)])
-    _put(trainer, "volumeMounts", [*access.mounts, _STAGING], "mountPath")
+    if not named(trainer.get("env"), _TORCHRUN_GRACE):
+        values[_TORCHRUN_GRACE] = str(spec["terminationGracePeriodSeconds"])
+    uid = {"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.uid"}}
+    access.env += [*variables(values), {"name": settings.POD, "valueFrom": uid}]
+    access.mounts.append(STAGING)
+    # The sidecar has the trainer save. SIGTERM waits for that, since it may end a wrapper, and the
+    # container with it.
+    hold = {"httpGet": {"path": "/detached", "port": port}}
+    trainer.setdefault("lifecycle", {}).setdefault("preStop", hold)
+    return _give(access, trainer, spec, resource)
 
 
-def _guaranteed(spec: Manifest) -> bool:
-    """Whether the pod is in the Guaranteed class, which one container can take it out of."""
-
-    def fixed(container: Manifest, name: str) -> bool:
-        limit, request = (dig(container, "resources", k, name) for k in ("limits", "requests"))
-        return limit is not None and parse_quantity(request or limit) == parse_quantity(limit)
-
-    theirs = [c for c in spec.get("initContainers", []) if c["name"] != names.SIDECAR]
-    return all(fixed(c, name) for c in theirs + spec["containers"] for name in ("cpu", "memory"))
-
-
-def _sidecar(
-    spec: Manifest,
-    trainer: Manifest,
-    access: StoreAccess,
-    resource: Resource,
-    image: Image,
-    arena: int,
-) -> Manifest:
-    wanted = resource.spec.sidecar
-    command = ["python", "-m", "deltadeck_sidecar", "--staging", _STAGING["mountPath"]]
-    command += ["--arena", str(arena), "--port", str(wanted.port)]
-    command += ["--directives", f"{_DIRECTIVES['mountPath']}/directives.json"]
-    # The sidecar allocates the arena, so it is the container that is charged for it.
-    limits = {"memory": f"{-(-(arena + size(wanted.memory)) // _MIB)}Mi"}
-    if _guaranteed(spec):
-        limits["cpu"] = str(wanted.cpu or 1)
-    return {
-        **our_container(names.SIDECAR, image, command, user_of(spec, trainer)),
-        "restartPolicy": "Always",
-        "env": access.env,
-        "volumeMounts": [*access.mounts, _STAGING, _DIRECTIVES],
-        "ports": [{"name": names.SIDECAR, "containerPort": wanted.port}],
-        "resources": {"requests": {"cpu": str(wanted.cpu or "100m"), **limits}, "limits": limits},
-        "startupProbe": {
-            "httpGet": {"path": "/healthz", "port": wanted.port},
-            "periodSeconds": 1,
-            "failureThreshold": 300,
-        },
-    }
+def _give(access: Access, container: Manifest, spec: Manifest, resource: Resource) -> list[str]:
+    """Applies `access`, and returns a warning for each of the container's variables it replaces."""
+    warnings = []
+    for ours in access.env:
+        if named(container.get("env"), ours["name"]) in ({}, ours):
+            continue
+        if ours["name"] == settings.URI:
+            raise ConfigError(
+                f'container "{container["name"]}" sets {settings.URI}, but DeltaCheckpoint '
+                f'"{resource.name}" stores in {ours["value"]}; remove the variable'
+            )
+        warnings.append(
+            f'DeltaCheckpoint "{resource.name}" overrides {ours["name"]} in container '
+            f'"{container["name"]}"'
+        )
+    access.apply(container, spec)
+    return warnings
 
 
-def _volumes(arena: int) -> list[Manifest]:
-    field = {"fieldPath": f"metadata.annotations['{names.DIRECTIVES}']"}
-    memory = {"medium": "Memory", "sizeLimit": f"{arena // _MIB + 16}Mi"}
-    return [
-        {"name": _STAGING["name"], "emptyDir": memory},
-        {
-            "name": _DIRECTIVES["name"],
-            "downwardAPI": {"items": [{"path": "directives.json", "fieldRef": field}]},
-        },
-    ]
-
-
-def _set_timeouts(spec: Manifest, resource: Resource) -> None:
-    recovery = resource.spec.recovery
-    if spec.get("terminationGracePeriodSeconds") in (None, _DEFAULT_GRACE_SECONDS):
-        spec["terminationGracePeriodSeconds"] = round(seconds(recovery.grace_period))
+def _set_timeouts(spec: Manifest, resource: Resource) -> list[str]:
+    recovery, warnings = resource.spec.recovery, []
+    grace, toleration_seconds = (
+        round(seconds(duration)) for duration in (recovery.grace_period, recovery.node_loss_timeout)
+    )
+    if spec.get("terminationGracePeriodSeconds") in (None, DEFAULT_GRACE_SECONDS):
+        spec["terminationGracePeriodSeconds"] = grace
+        if grace != DEFAULT_GRACE_SECONDS:
+            warnings.append(
+                f"terminationGracePeriodSeconds is {grace}, from recovery.gracePeriod, in place "
+                f"of the default {DEFAULT_GRACE_SECONDS}"
+            )
     for toleration in spec.get("tolerations", []):
         untouched = toleration.get("tolerationSeconds") == _DEFAULT_TOLERATION_SECONDS
-        if untouched and toleration.get("key") in _NODE_TAINTS:
-            toleration["tolerationSeconds"] = round(seconds(recovery.node_loss_timeout))
+        differs = toleration_seconds != _DEFAULT_TOLERATION_SECONDS
+        if untouched and differs and toleration.get("key") in _NODE_TAINTS:
+            toleration["tolerationSeconds"] = toleration_seconds
+            warnings.append(
+                f"{toleration['key']} is tolerated for {toleration_seconds} s, from "
+                f"recovery.nodeLossTimeout, in place of the default {_DEFAULT_TOLERATION_SECONDS}"
+            )
+    return warnings

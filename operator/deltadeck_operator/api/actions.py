@@ -14,6 +14,9 @@ Kind = Literal[
     "deployments",
     "services",
     "deltacheckpoints",
+    "limitranges",
+    "resourcequotas",
+    "mutatingwebhookconfigurations",
 ]
 
 

@@ -51,6 +51,8 @@ class Values(_Section):
     """With one, no training pod can be created while the operator restarts."""
     poll_seconds: float = Field(default=5, ge=1)
     """How often the operator asks each sidecar for its progress."""
+    webhook_port: int = Field(default=10250, ge=1024, le=65535)
+    """The pods' port for the webhook. A private GKE cluster lets the API server reach this one."""
     install_crd: bool = True
     """Install and upgrade the CRD. It stays when the chart is uninstalled."""
     certificate: Certificate = Certificate()

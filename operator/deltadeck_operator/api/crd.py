@@ -34,6 +34,8 @@ _COLUMNS = [
     _column("Checkpoint", "date", ".status.lastCheckpointTime"),
     _column("Restarts", "integer", ".status.restarts"),
     _column("Age", "date", ".metadata.creationTimestamp"),
+    _column("Stalled%", "number", ".status.stalledPercent", priority=1),
+    _column("Stored", "integer", ".status.storedBytes", priority=1),
     _column("URI", "string", ".spec.storage.uri", priority=1),
     _column("Claim", "string", ".spec.storage.claimName", priority=1),
     _column("Message", "string", f"{_PROTECTED}.message", priority=1),

@@ -51,6 +51,9 @@ _INTERVAL = (
 )
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
+Opaque = Annotated[
+    dict[str, Any], WithJsonSchema({"type": "object", "x-kubernetes-preserve-unknown-fields": True})
+]
 Duration = Annotated[
     str, text(f"^{_TERMS}$", 'write a duration with a unit, as "30s" or "1h30m"', 32)
 ]
@@ -74,4 +77,12 @@ _CPU = (
 )
 Cpu = Annotated[
     int | str, WithJsonSchema({"x-kubernetes-int-or-string": True, "maxLength": 16, **rules(_CPU)})
+]
+_STEP = (
+    "type(self) == int ? self >= 0 : self.matches(r'^[a-zA-Z0-9][-a-zA-Z0-9._]*$')",
+    "write a step's number, or a tag",
+)
+StepOrTag = Annotated[
+    int | str,
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "maxLength": 128, **rules(_STEP)}),
 ]

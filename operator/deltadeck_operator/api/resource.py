@@ -27,11 +27,22 @@ class Resource:
         return str(self.metadata["name"])
 
     @property
-    def directives(self) -> str:
+    def annotations(self) -> dict[str, str]:
+        return self.metadata.get("annotations") or {}
+
+    def directives(self, status: Status, exit_generation: int = 0) -> str:
         """What running pods are asked, as the JSON that their sidecars read."""
-        every = None if self.spec.every is None else str(self.spec.every)
-        request = self.metadata.get("annotations", {}).get(names.SAVE, "")
-        return msgspec.json.encode(Directives(every, self.spec.suspend, request)).decode()
+        rollback = status.rollback
+        name = f"{names.KIND}/{self.metadata['uid']}/{rollback.number}"
+        directives = Directives(
+            every=None if self.spec.every is None else str(self.spec.every),
+            suspend=self.spec.suspend,
+            save_request=self.annotations.get(names.SAVE, ""),
+            bound=self.spec.merge.bound,
+            exit_generation=exit_generation,
+            rollback=None if rollback.step is None else (name, rollback.step),
+        )
+        return msgspec.json.encode(directives).decode()
 
     @property
     def reference(self) -> Manifest:

@@ -4,77 +4,44 @@ Nothing here names an image, a command or a service account: a resource's author
 what the operator runs, or as whom.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from deltadeck_operator.api.fields import Cpu, Duration, Interval, Model, Name, Size, rules, text
-
-_BUCKET = r"s3://[a-zA-Z0-9][-a-zA-Z0-9._]*(/.*)?"
-# No part begins with a dot, so that none is `..`.
-_FOLDER = r"[^/.:][^/:]*(/[^/.][^/]*)*/?"
-
-_Uri = Annotated[
-    str, text(f"^{_BUCKET}$", 'write "s3://bucket/prefix"; for a volume, set claimName', 1024)
-]
-_Endpoint = Annotated[str, text(r"^https?://[^\s/]+\S*$", 'write a URL, as "http://minio:9000"')]
-_Folder = Annotated[
-    str, text(f"^{_FOLDER}$", 'write a folder inside the volume, as "runs/a"', 1024)
-]
-_Source = Annotated[
-    str,
-    text(
-        f"^({_BUCKET}|{_FOLDER})$",
-        'write "s3://bucket/prefix", or a folder inside the volume',
-        1024,
-    ),
-]
-
-
-class Storage(Model):
-    model_config = ConfigDict(
-        json_schema_extra=rules(
-            (
-                "has(self.uri) != has(self.claimName)",
-                'set one of uri ("s3://bucket/prefix") and claimName (a PersistentVolumeClaim)',
-            ),
-            (
-                "has(self.uri) || !(has(self.endpoint) || has(self.region) "
-                "|| has(self.credentialsSecret) || has(self.caConfigMap))",
-                "endpoint, region, credentialsSecret and caConfigMap go with uri; remove them",
-            ),
-            (
-                "has(self.claimName) || !has(self.path)",
-                "path goes with claimName; put an S3 prefix in uri",
-            ),
-            ("self == oldSelf", "storage is immutable; create another resource, with initFrom"),
-        )
-    )
-
-    uri: _Uri | None = None
-    """The store, as `s3://bucket/prefix`. The bucket must exist."""
-    endpoint: _Endpoint | None = None
-    """The URL of an S3 service other than AWS."""
-    region: Annotated[str, Field(max_length=64)] | None = None
-    """The bucket's region."""
-    credentials_secret: Name | None = None
-    """A Secret with the keys `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY` and, optionally,
-    `AWS_SESSION_TOKEN`. Without one, the pod's own identity is used."""
-    ca_config_map: Name | None = None
-    """A ConfigMap whose key `ca.crt` holds the certificate of the endpoint's private CA."""
-    claim_name: Name | None = None
-    """A PersistentVolumeClaim to store in. Pods on several nodes need `ReadWriteMany`."""
-    path: _Folder | None = None
-    """The folder in that volume. The default is the resource's name."""
+from deltadeck_operator.api.fields import (
+    Cpu,
+    Duration,
+    Interval,
+    Model,
+    Name,
+    Size,
+    StepOrTag,
+    rules,
+)
+from deltadeck_operator.api.pod_settings import PodSettings, Resources
+from deltadeck_operator.api.storage import Source, Storage
 
 
 class Retention(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("has(self.keepBest) == has(self.by)", "keepBest and by go together; set both"),
+            ("has(self.by) || !has(self.mode)", "mode goes with keepBest and by"),
+        )
+    )
+
     keep_last: Annotated[int, Field(ge=1)] | None = None
     """How many of the newest checkpoints to keep."""
     keep_every: Duration | None = None
     """Also keep one checkpoint in each period of this length."""
     keep_for: Duration | None = None
     """How long those periodic checkpoints are kept."""
+    keep_best: Annotated[int, Field(ge=1)] | None = None
+    """Also keep this many of the checkpoints that rank best by a metric."""
+    by: Annotated[str, Field(min_length=1, max_length=128)] | None = None
+    """That metric's name."""
+    mode: Literal["max", "min"] | None = None
+    """Whether its largest value is best (`max`, the default) or its least (`min`)."""
 
 
 class Recovery(Model):
@@ -82,6 +49,8 @@ class Recovery(Model):
     """How often one workload is restarted. A group's restart counts once."""
     max_restarts_without_progress: int = Field(default=10, ge=0)
     """How often in a row it is restarted with no new checkpoint in between."""
+    max_restarts_before_checkpoint: int = Field(default=3, ge=0)
+    """How often it is restarted after a crash, while it has never made a checkpoint."""
     stall_timeout: Duration | None = None
     """Restart a trainer that has not stepped for this long. Allow for restores and evaluation."""
     attach_timeout: Duration = "5m"
@@ -113,10 +82,14 @@ class Sidecar(Model):
     cpu: Cpu | None = None
     """The CPU request. The default is 100m; in a Guaranteed pod it is 1, and is the limit too."""
     port: int = Field(default=9731, ge=1024, le=65535)
-    """The port of the sidecar's status and metrics."""
+    """The port of the sidecar's status and metrics. On the host's network, each pod takes one of
+    the 1,000 ports from this one on."""
+    resources: Resources = Resources()
+    """`requests` and `limits`, as in a container. Each amount replaces the one that the operator
+    works out."""
 
 
-class Merge(Model):
+class Merge(PodSettings):
     bound: float | None = Field(default=None, gt=1)
     """How many model sizes a restore may read after a merge. The merge's default is 1.5."""
     memory: Size = "512Mi"
@@ -135,24 +108,44 @@ class Merge(Model):
     """A merge that takes longer is stopped and tried again."""
 
 
-class Serving(Model):
+class Serving(PodSettings):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            ("!(has(self.keys) && self.autoKeys)", "set keys or autoKeys, and not both")
+        )
+    )
+
     token_secret: Name
     """A Secret whose key `token` holds the bearer token that clients must send."""
     replicas: int = Field(default=1, ge=0)
     """How many servers run. Each keeps its own copy of the tables on its node's disk."""
     tables: list[str] = Field(default=[])
     """Names or globs of the tensors to serve. Empty means all but optimizer state."""
+    step: StepOrTag | None = None
+    """A kept step to stay on, or a tag to follow. The default is the newest checkpoint that holds
+    no NaN or infinity."""
+    keys: dict[str, str] | None = None
+    """Maps each table that is looked up by raw id to the tensor that holds its ids."""
+    auto_keys: bool = False
+    """Finds those tensors for TorchRec's managed-collision tables."""
+    workers: int = Field(default=1, ge=1, le=256)
+    """The processes that answer in each server. With several, each takes 256Mi more."""
+    tls_secret: Name | None = None
+    """A Secret of type `kubernetes.io/tls`. With one, the servers speak only HTTPS."""
     host_cache: Size = "256Mi"
     """Each server's memory for cached rows. The pod asks for 768Mi more."""
     cpu: Cpu = "250m"
-    """The CPU request of each server."""
+    """The CPU request of each worker."""
+    disk: Size | None = None
+    """The node's disk that each server asks for. The default is twice the state's size and 1Gi,
+    rounded up to a power of two."""
 
 
 class Spec(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                "!has(self.initFrom) || self.initFrom.startsWith('s3://') "
+                "!has(self.initFrom) || self.initFrom.matches('^(s3|gs|az)://') "
                 "|| has(self.storage.claimName)",
                 'initFrom is a folder, but storage has no claimName; write "s3://bucket/prefix"',
             )
@@ -168,13 +161,15 @@ class Spec(Model):
     suspend: bool = False
     """Pauses periodic checkpoints. Training goes on. It reaches running pods."""
     container: Name | None = None
-    """The container that trains. The default is the first that has GPUs, else the first."""
-    init_from: _Source | None = None
-    """Another store, whose newest checkpoint training starts from while this one is empty: an
-    `s3://` URI, read with the same settings, or a folder in the same volume."""
+    """The container that trains. The default is the first that has GPUs, else the one that the
+    pod names in `kubectl.kubernetes.io/default-container`, else all of them."""
+    init_from: Source | None = None
+    """Another store, whose newest checkpoint training starts from while this one is empty: a
+    URI, read with the same settings, or a folder in the same volume."""
     retention: Retention = Retention()
     """Which checkpoints merges keep. With nothing set, the trainer's policy holds: by default
-    the newest five, one an hour for a day and one a day for a week. Saves are always kept."""
+    the newest five, one an hour for a day and one a day for a week. Tagged checkpoints are kept,
+    and so are saves, unless they have the metric `by`."""
     recovery: Recovery = Recovery()
     """How failed pods are healed."""
     sidecar: Sidecar = Sidecar()
@@ -182,4 +177,4 @@ class Spec(Model):
     merge: Merge = Merge()
     """The Jobs that fold deltas and collect garbage."""
     serving: Serving | None = None
-    """Serves rows of the newest checkpoint over HTTP, at the Service `NAME-embeddings:8000`."""
+    """Serves a checkpoint's rows, at the Service `NAME-embeddings:8000`."""

@@ -1,5 +1,6 @@
 """The API server of one namespace, in plain JSON."""
 
+import asyncio
 import json
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -12,6 +13,7 @@ from deltadeck.errors import DeltaDeckError
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Action, Announce, Create, Delete, Kind, Patch, Replace
 from deltadeck_operator.api.names import Manifest
+from deltadeck_operator.api.observed import Policies
 from deltadeck_operator.api.pods import Pod
 from deltadeck_operator.api.resource import Resource
 from deltadeck_operator.api.status import Status
@@ -19,6 +21,7 @@ from deltadeck_operator.api.status import Status
 _ROOTS = {
     "jobs": "/apis/batch/v1",
     "deployments": "/apis/apps/v1",
+    "mutatingwebhookconfigurations": "/apis/admissionregistration.k8s.io/v1",
     "leases": "/apis/coordination.k8s.io/v1",
     names.PLURAL: f"/apis/{names.GROUP}/{names.VERSION}",
 }
@@ -44,6 +47,7 @@ FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 class Api:
     def __init__(self, client: ApiClient, namespace: str) -> None:
+        """An empty `namespace` is for objects of the whole cluster."""
         self._client, self._namespace = client, namespace
 
     async def call(
@@ -55,7 +59,8 @@ class Api:
         content: str = "application/json",
         **query: str,
     ) -> Manifest:
-        path = f"{_ROOTS.get(kind, '/api/v1')}/namespaces/{self._namespace}/{kind}/{name}"
+        scope = f"/namespaces/{self._namespace}" if self._namespace else ""
+        path = f"{_ROOTS.get(kind, '/api/v1')}{scope}/{kind}/{name}"
         request = await self._client.param_serialize(
             method,
             path.rstrip("/"),
@@ -87,6 +92,14 @@ class Api:
 
     async def pods(self, label: str, value: str, **query: str) -> list[Pod]:
         return list(map(Pod, await self.labelled("pods", label, value, **query)))
+
+    async def policies(self) -> Policies:
+        """Reads from the API server's cache."""
+        ranges, quotas = await asyncio.gather(
+            self.call("GET", "limitranges", resourceVersion="0"),
+            self.call("GET", "resourcequotas", resourceVersion="0"),
+        )
+        return Policies(ranges["items"], quotas["items"])
 
     async def write_status(self, body: Manifest, status: Status) -> Manifest:
         """Fails if the resource has changed since `body` was read, so no decision is made twice."""

@@ -9,13 +9,22 @@ from deltadeck_operator.api.fields import seconds
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod, dig
 from deltadeck_operator.api.status import Condition, Status, stalled
-from deltadeck_operator.recovery.budget import spent_limit
+from deltadeck_operator.controller.merges import obstacle
+from deltadeck_operator.recovery.budget import given_up
+from deltadeck_operator.recovery.stops import lost_steps
 
 Finding = tuple[Literal["True", "False", "Unknown"], str, str]
 
 _UNKNOWN_INTERVAL_SECONDS = 600
 # These follow from what the user did, or come with an event of their own.
-_UNANNOUNCED = ("NoPods", "Restarting", "Starting", "Accepted", "Progressing")
+_UNANNOUNCED = {
+    "Ready": ("Accepted",),
+    "Protected": ("NoPods", "Restarting", "Starting", "Finishing", "StepsLost"),
+    "Stalled": ("Progressing",),
+    "Merged": ("MergeFailed", "FinalMergePending", "Succeeded", "NoMergeYet"),
+    "Serving": ("Available", "Unavailable"),
+    "ServingCurrent": ("Current", "NoAnswer"),
+}
 
 
 def protected(observed: Observed, status: Status) -> Finding:
@@ -25,11 +34,12 @@ def protected(observed: Observed, status: Status) -> Finding:
         message = f"pod {unprotected.name} got its label or was created without the webhook"
         return "False", "NoSidecar", f"{message}; create it again"
     if record.completed:
-        return "True", "Completed", "training has ended"
-    if record.cause:
-        return "False", "Restarting" if live else "NoPods", record.cause
+        return _ending(status)
     if error := _error(observed, live):
         return "False", "CheckpointsFailing", error
+    if record.cause:
+        cause = record.cause + (", while the store was failing" if record.store_blamed else "")
+        return "False", "Restarting" if live else "NoPods", cause
     if spec.suspend:
         return "False", "Suspended", "spec.suspend is true"
     members = [pod for pod in live if pod.uid in record.members]
@@ -39,15 +49,47 @@ def protected(observed: Observed, status: Status) -> Finding:
             "NoPods",
             f"no pod runs with the label {names.CHECKPOINT}={observed.resource.name}",
         )
+    if all(pod.trained for pod in members):
+        return "Unknown", "Finishing", "the trainer has exited, and other containers have not"
+    leaders = [
+        pod.name
+        for pod in members
+        if any(lane.rank == 0 for lane in observed.lanes(pod))
+        if not workloads.is_outgoing(pod, record.revision)
+    ]
+    if len(leaders) > 1:
+        message = f"pods {leaders[0]} and {leaders[1]} train apart, and cannot share a store"
+        return "False", "SeparateRuns", f"{message}; give each run a DeltaCheckpoint of its own"
     if not any(map(observed.lanes, members)):
         return _unattached(observed, members)
     return _freshness(observed, status, members)
 
 
+def _ending(status: Status) -> Finding:
+    """Pods that succeed prove nothing: their sidecars say whether the last step is stored."""
+    stop = status.recovery.stop
+    if stop and not stop.announced:
+        return "Unknown", "Finishing", "the trainer has exited, and its sidecar has not"
+    if stop and not stop.unreported:
+        if stop.step is None:
+            message = "the pods succeeded, but no trainer ever restored or stepped"
+            return "False", "NoTrainer", f"{message}; check the program and spec.container"
+        if lost := lost_steps(stop):
+            return "False", "StepsLost", f"training {lost}"
+    if status.last_step is None and not (stop and stop.saved_step):
+        return "False", "NothingStored", "the pods succeeded, but no checkpoint is known"
+    return "True", "Completed", "training has ended"
+
+
 def _error(observed: Observed, pods: list[Pod]) -> str | None:
     for pod in pods:
         if reply := observed.replies.get(pod.uid):
-            errors = [reply.error, *(lane.error for lane in reply.lanes)]
+            errors = [
+                reply.refusal,
+                reply.probe_error,
+                reply.error,
+                *(lane.error for lane in reply.lanes),
+            ]
             if error := next(filter(None, errors), None):
                 return f"pod {pod.name}: {error[:1000]}"
     return None
@@ -90,21 +132,18 @@ def _freshness(observed: Observed, status: Status, members: list[Pod]) -> Findin
 
 
 def _stalled(observed: Observed, status: Status) -> Finding:
-    record = status.recovery
-    if limit := spent_limit(observed.resource.spec.recovery, status):
-        return (
-            "True",
-            "RestartsExhausted",
-            f"recovery.{limit} allows no restart after {record.cause}",
-        )
+    if why := given_up(observed.resource.spec.recovery, status):
+        return "True", "CannotRestart" if status.recovery.futile else "RestartsExhausted", why
     if stalled(status):
         message = "restarts bring no new checkpoint; they back off, and collection is paused"
         return "True", "NoProgress", message
     return "False", "Progressing", ""
 
 
-def _merged(status: Status) -> Finding:
+def _merged(observed: Observed, status: Status) -> Finding:
     record = status.merge
+    if found := obstacle(observed, status):
+        return "False", *found
     if record.error:
         return "False", "MergeFailed", record.error
     if status.recovery.completed and record.owed:
@@ -121,16 +160,29 @@ def _serving(observed: Observed) -> Finding:
     return "False", "Unavailable", f"no pod of Deployment {name} has loaded a checkpoint"
 
 
+def _serving_current(observed: Observed) -> Finding:
+    servers = observed.servers
+    if any(server.non_finite is not None for server in servers):
+        message = "the newest checkpoint holds a NaN or an infinity, and is not served"
+        return "False", "NotFinite", f"{message}; roll the run back with {names.ROLLBACK}"
+    if any(server.failing for server in servers):
+        return "False", "RefreshFailing", "a server cannot load what it should serve; see its log"
+    if not any(server.step is not None for server in servers):
+        return "Unknown", "NoAnswer", "no server answers with a checkpoint"
+    return "True", "Current", "the servers follow the store"
+
+
 def update_conditions(observed: Observed, status: Status) -> list[Action]:
     """Sets the conditions in `status`, and returns an event for each that has a new reason."""
     findings: dict[str, Finding] = {
         "Ready": ("True", "Accepted", "pods with the resource's label get the sidecar"),
         "Protected": protected(observed, status),
         "Stalled": _stalled(observed, status),
-        "Merged": _merged(status),
+        "Merged": _merged(observed, status),
     }
     if observed.resource.spec.serving or observed.serving:
         findings["Serving"] = _serving(observed)
+        findings["ServingCurrent"] = _serving_current(observed)
     before = {condition.type: condition for condition in status.conditions}
     status.conditions = [
         condition(kind, finding, before.get(kind), status.observed_generation, observed.now)
@@ -139,7 +191,7 @@ def update_conditions(observed: Observed, status: Status) -> list[Action]:
     return [
         Announce(new.reason, new.message, warning=new.type == "Stalled" or new.status == "False")
         for new in status.conditions
-        if new.type not in ("Merged", "Serving") and new.reason not in _UNANNOUNCED
+        if new.reason not in _UNANNOUNCED[new.type]
         if new.type not in before or before[new.type].reason != new.reason
     ]
 

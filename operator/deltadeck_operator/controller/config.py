@@ -6,7 +6,6 @@ from pathlib import Path
 
 from deltadeck_operator.specs.containers import Image
 
-WEBHOOK_PORT = 9443
 METRICS_PORT = 8080
 HEALTH_PORT = 8081
 
@@ -21,6 +20,11 @@ class Config:
     identity: str
     certificates: Path
     poll_seconds: float
+    webhook_port: int
+    any_address: str
+    """The wildcard of the pod's own address family."""
+    publish_to: str | None
+    """The webhook configuration that this replica has to add its CA to, if any."""
 
 
 def parse_arguments(arguments: list[str] | None = None) -> Config:
@@ -35,6 +39,9 @@ def parse_arguments(arguments: list[str] | None = None) -> Config:
     add("--identity", required=True, help="this replica's name")
     add("--certificates", required=True, type=Path, help="a folder with tls.crt and tls.key")
     add("--poll-seconds", type=float, default=5, help="how often sidecars are asked for progress")
+    add("--webhook-port", type=int, default=10250)
+    add("--pod-ip", default="", help="tells whether to listen on IPv4 or IPv6")
+    add("--publish-ca", help="add ca.crt to the bundle of this MutatingWebhookConfiguration")
     given = parser.parse_args(arguments)
     return Config(
         Image(given.image, given.pull_policy, tuple(given.pull_secret)),
@@ -44,4 +51,7 @@ def parse_arguments(arguments: list[str] | None = None) -> Config:
         given.identity,
         given.certificates,
         given.poll_seconds,
+        given.webhook_port,
+        "::" if ":" in given.pod_ip else "0.0.0.0",
+        given.publish_ca,
     )

@@ -2,6 +2,8 @@
 
 import asyncio
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, cast
@@ -10,11 +12,14 @@ import kopf
 from pydantic import ValidationError
 
 from deltadeck.errors import ConfigError
-from deltadeck_operator.admission.admit import admit_job, admit_pod
+from deltadeck_operator.admission.admit import admit_job, admit_pod, admit_reader, missing_resource
+from deltadeck_operator.admission.inject import Admitted
 from deltadeck_operator.api import names
 from deltadeck_operator.api.names import Manifest
+from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod
 from deltadeck_operator.api.resource import Resource
+from deltadeck_operator.controller.client import Api
 from deltadeck_operator.controller.metrics import ADMISSIONS
 from deltadeck_operator.controller.supervisor import Supervisor
 
@@ -53,33 +58,60 @@ async def dependent_changed(
     _supervisor(memo).notify(key, body, event["type"] == "DELETED" and param == names.CHECKPOINT)
 
 
-def _replace(patch: kopf.Patch, wanted: Manifest) -> None:
+def _answer(admitted: Admitted, patch: kopf.Patch, warnings: list[str]) -> None:
     """kopf answers with the difference between the object and what `patch.fns` make of it."""
-    patch.fns.append(lambda body: cast(Manifest, body).update(wanted))
+    patch.fns.append(lambda body: cast(Manifest, body).update(admitted.body))
+    warnings += admitted.warnings
 
 
-# A webhook's id is its URL path in the chart. With another path, kopf admits objects untouched.
-@kopf.on.mutate(*PODS, id="pods", operations=["CREATE"])
-async def pod_created(body: kopf.Body, patch: kopf.Patch, memo: kopf.Memo, **_: Any) -> None:
-    pod, supervisor = Pod(dict(body)), _supervisor(memo)
-    name, api = pod.labels[names.CHECKPOINT], supervisor.api(body["metadata"]["namespace"])
-    if not name:
-        message = f"the label {names.CHECKPOINT} is empty; give it a DeltaCheckpoint's name"
-        raise kopf.AdmissionError(message, HTTPStatus.FORBIDDEN)
+@contextmanager
+def _refusing() -> Iterator[None]:
     with ADMISSIONS.time():
-        # Pods come from the API server's cache: a list from etcd reads the whole namespace.
-        found, others = await asyncio.gather(
-            api.read("deltacheckpoints", name),
-            api.pods(names.CHECKPOINT, name, resourceVersion="0"),
-        )
         try:
-            resource = Resource.parse(found) if found else None
-            image, token = supervisor.config.image, secrets.token_hex(8)
-            _replace(patch, admit_pod(pod, resource, others, image, token, datetime.now(UTC)))
+            yield
         except (ConfigError, ValidationError) as error:
             raise kopf.AdmissionError(str(error), HTTPStatus.FORBIDDEN) from error
 
 
-@kopf.on.mutate(*JOBS, id="jobs", operations=["CREATE"])
-async def job_created(body: kopf.Body, patch: kopf.Patch, **_: Any) -> None:
-    _replace(patch, admit_job(dict(body)))
+async def _resource(api: Api, pod: Pod, label: str) -> Resource:
+    name = pod.labels[label]
+    found = await api.read("deltacheckpoints", name) if name else None
+    if found is None:
+        raise missing_resource(label, name)
+    return Resource.parse(found)
+
+
+# A webhook's id is its URL path in the chart. With another path, kopf admits objects untouched.
+@kopf.on.mutate(*PODS, id="pods", operations=["CREATE"])
+async def pod_created(
+    body: kopf.Body, patch: kopf.Patch, warnings: list[str], memo: kopf.Memo, **_: Any
+) -> None:
+    pod, supervisor = Pod(dict(body)), _supervisor(memo)
+    api = supervisor.api(body["metadata"]["namespace"])
+    with _refusing():
+        # Pods come from the API server's cache: a list from etcd reads the whole namespace.
+        resource, others, policies = await asyncio.gather(
+            _resource(api, pod, names.CHECKPOINT),
+            api.pods(names.CHECKPOINT, pod.labels[names.CHECKPOINT], resourceVersion="0"),
+            api.policies(),
+        )
+        observed = Observed(resource, datetime.now(UTC), others, policies=policies)
+        admitted = admit_pod(pod, observed, supervisor.config.image, secrets.token_hex(8))
+    _answer(admitted, patch, warnings)
+
+
+@kopf.on.mutate(*PODS, id="readers", operations=["CREATE"])
+async def reader_created(
+    body: kopf.Body, patch: kopf.Patch, warnings: list[str], memo: kopf.Memo, **_: Any
+) -> None:
+    pod, api = Pod(dict(body)), _supervisor(memo).api(body["metadata"]["namespace"])
+    with _refusing():
+        admitted = admit_reader(pod, await _resource(api, pod, names.READ))
+    _answer(admitted, patch, warnings)
+
+
+@kopf.on.mutate(*JOBS, id="jobs", operations=["CREATE", "UPDATE"])
+async def job_written(
+    body: kopf.Body, patch: kopf.Patch, warnings: list[str], old: Any = None, **_: Any
+) -> None:
+    _answer(admit_job(dict(body), created=old is None), patch, warnings)

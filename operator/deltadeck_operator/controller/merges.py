@@ -9,24 +9,21 @@ from deltadeck.units import format_size
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Action, Announce, Create, Delete
 from deltadeck_operator.api.fields import seconds
+from deltadeck_operator.api.jobs import ending_of, succeeded, suspended
 from deltadeck_operator.api.names import Manifest
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod, dig
 from deltadeck_operator.api.status import Status, stalled
-from deltadeck_operator.recovery.budget import backoff, spent_limit
-from deltadeck_operator.specs.containers import Image
-from deltadeck_operator.specs.merge_job import (
-    Reason,
-    ending_of,
-    identity_of,
-    merge_job,
-    number_of,
-    succeeded,
-)
+from deltadeck_operator.controller.figures import note_store
+from deltadeck_operator.recovery.budget import backoff, given_up
+from deltadeck_operator.specs.containers import Image, note_identity
+from deltadeck_operator.specs.merge_job import Reason, merge_job, number_of, settings_digest
 
 _JOBS_KEPT = 3
 # With no pod for this long after a failure, we take it that none is coming.
 _ABANDONED_AFTER = timedelta(seconds=30)
+_REPORTED_AFTER = timedelta(seconds=30)
+_BLIND_INTERVAL = timedelta(minutes=10)
 
 
 def just_ended(jobs: list[Manifest], status: Status) -> Manifest | None:
@@ -41,21 +38,12 @@ def reports_of(pods: list[Pod]) -> list[MergeReport]:
     for pod in sorted(pods, key=lambda pod: pod.created):
         for container in dig(pod.body, "status", "containerStatuses") or []:
             if ending := dig(container, "state", "terminated"):
-                message = ending.get("message", "")
                 try:
-                    reports.append(msgspec.json.decode(message, type=MergeReport))
-                except msgspec.DecodeError:  # It was killed first: this is the end of its log.
-                    last_line = "".join(message.strip().splitlines()[-1:])[:500]
-                    reports.append(MergeReport(error=f"{ending.get('reason')} {last_line}".strip()))
+                    reports.append(msgspec.json.decode(ending.get("message", ""), type=MergeReport))
+                except msgspec.DecodeError:
+                    how = f"{ending.get('reason')}, exit code {ending.get('exitCode')}"
+                    reports.append(MergeReport(error=f"pod {pod.name} left no report ({how})"))
     return reports
-
-
-def note_checkpoint(status: Status, step: int | None, time: float | None) -> None:
-    """By time, not by step: after a rollback the newest checkpoint has a lower step."""
-    if step is not None and time is not None:
-        taken = datetime.fromtimestamp(time, UTC)
-        if status.last_checkpoint_time is None or taken >= status.last_checkpoint_time:
-            status.last_step, status.last_checkpoint_time = step, taken
 
 
 def absorb_merge(observed: Observed, status: Status) -> list[Action]:
@@ -64,6 +52,7 @@ def absorb_merge(observed: Observed, status: Status) -> list[Action]:
     if job is None:
         return []
     record, name = status.merge, job["metadata"]["name"]
+    record.waiting_since = None
     record.finished, record.finished_at = number_of(job), observed.now
     if not succeeded(job):
         errors = [report.error for report in observed.merge_reports if report.error]
@@ -72,7 +61,7 @@ def absorb_merge(observed: Observed, status: Status) -> list[Action]:
         return [Announce("MergeFailed", f"Job {name} failed: {record.error}", warning=True)]
     reports = [report for report in observed.merge_reports if not report.error]
     for report in reports:
-        note_checkpoint(status, report.last_step, report.last_time)
+        note_store(status, report)
     record.failures, record.error, record.pending_bytes = 0, None, 0
     later = [report.collect_after for report in reports if report.collect_after]
     record.collect_after = datetime.fromtimestamp(min(later), UTC) if later else None
@@ -89,18 +78,64 @@ def plan_merges(observed: Observed, status: Status, image: Image) -> list[Action
     record = status.merge
     members = [pod for pod in observed.pods if pod.uid in status.recovery.members]
     if members:
-        record.pod = identity_of(members[0])
+        note_identity(record, members[0])
     if observed.store.last_step is not None:
         record.pending_bytes = observed.store.merge_bytes
+    blind = _blind(observed, members)
+    record.blind_since = (record.blind_since or observed.now) if blind else None
     jobs = sorted(observed.merge_jobs, key=number_of)
     actions: list[Action] = [
         Delete("jobs", job["metadata"]["name"], job["metadata"]["uid"])
         for job in jobs[:-_JOBS_KEPT]
         if ending_of(job) and "deletionTimestamp" not in job["metadata"]
     ]
-    if all(map(ending_of, jobs)) and (reason := _reason(observed, status)):
-        actions.append(Create("jobs", merge_job(observed.resource, status, image, reason)))
+    job = _unfinished(observed)
+    reason = None if job else _reason(observed, status)
+    if reason:
+        actions.append(Create("jobs", merge_job(observed, status, image, reason)))
+    waiting = reason or (job and not dig(job, "status", "ready"))
+    record.waiting_since = (record.waiting_since or observed.now) if waiting else None
+    # A Job's pods cannot be changed, so new settings reach one that is stuck only in its successor.
+    if job and waiting and _waited(record.waiting_since, observed):
+        metadata = job["metadata"]
+        outdated = metadata["annotations"].get(names.SPEC_DIGEST) != settings_digest(observed)
+        if outdated and "deletionTimestamp" not in metadata:
+            actions.append(Delete("jobs", metadata["name"], metadata["uid"]))
     return actions
+
+
+def obstacle(observed: Observed, status: Status) -> tuple[str, str] | None:
+    """The reason and the message for why merges do not start, if they do not."""
+    record, job = status.merge, _unfinished(observed)
+    if not _waited(record.waiting_since, observed):
+        if not _waited(record.blind_since, observed):
+            return None
+        message = "rank 0's sidecar does not answer, so merges run every ten minutes, due or not"
+        return "SidecarUnreachable", message
+    if job is None:
+        return "MergeBlocked", "the merge's Job cannot be created; see the event ActionRefused"
+    name = job["metadata"]["name"]
+    if suspended(job):
+        cause = "is suspended; if a queue holds it, name one in merge.labels"
+    elif dig(job, "status", "active"):
+        cause = "has a pod that does not start; see that pod's events"
+    else:
+        cause = "has no pod; its events say what refuses one, such as a quota"
+    return "MergeBlocked", f"Job {name} {cause}"
+
+
+def _unfinished(observed: Observed) -> Manifest | None:
+    return next((job for job in observed.merge_jobs if not ending_of(job)), None)
+
+
+def _waited(since: datetime | None, observed: Observed) -> bool:
+    return since is not None and observed.now >= since + _REPORTED_AFTER
+
+
+def _blind(observed: Observed, members: list[Pod]) -> bool:
+    """Whether rank 0 may be training in a pod whose sidecar does not answer."""
+    silent = any(pod.running_since and pod.uid not in observed.replies for pod in members)
+    return silent and not any(lane.rank == 0 for pod in members for lane in observed.lanes(pod))
 
 
 def _reason(observed: Observed, status: Status) -> Reason | None:
@@ -114,9 +149,9 @@ def _reason(observed: Observed, status: Status) -> Reason | None:
     elif now < last + timedelta(seconds=seconds(observed.resource.spec.merge.min_interval)):
         return None
     # What a sidecar said of a checkpoint older than the last merge may no longer hold.
-    elif observed.store.merge_due and (
+    elif (observed.store.merge_due and (
         record.failures or (observed.store.last_time or 0) > last.timestamp()
-    ):
+    )) or (record.blind_since and now >= max(last, record.blind_since) + _BLIND_INTERVAL):
         return Reason.DUE
     if record.collect_after and now >= record.collect_after and not stalled(status):
         return Reason.COLLECT
@@ -124,7 +159,7 @@ def _reason(observed: Observed, status: Status) -> Reason | None:
 
 
 def _training_ended(observed: Observed, status: Status) -> bool:
-    held_for_good = spent_limit(observed.resource.spec.recovery, status)
+    held_for_good = given_up(observed.resource.spec.recovery, status)
     if any(pod.live and not (pod.gated and held_for_good) for pod in observed.pods):
         return False
     record = status.recovery

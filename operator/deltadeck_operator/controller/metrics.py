@@ -26,6 +26,7 @@ def _age(status: Status) -> float | None:
 _GAUGES: dict[str, tuple[str, Callable[[Status], float | None]]] = {
     "last_step": ("The step of the newest checkpoint.", lambda status: status.last_step),
     "checkpoint_age_seconds": ("Time since the newest checkpoint.", _age),
+    "stored_bytes": ("What the store holds.", lambda status: status.stored_bytes),
     "restarts": ("Restarts of the current workload.", lambda status: status.restarts),
     "merge_failures": ("Merges that have failed in a row.", lambda status: status.merge.failures),
 }

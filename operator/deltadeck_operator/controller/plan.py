@@ -9,9 +9,11 @@ from deltadeck_operator.api.names import Manifest
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.status import Status
 from deltadeck_operator.controller.conditions import Finding, condition, update_conditions
-from deltadeck_operator.controller.merges import absorb_merge, note_checkpoint, plan_merges
+from deltadeck_operator.controller.figures import note_figures
+from deltadeck_operator.controller.merges import absorb_merge, plan_merges
 from deltadeck_operator.recovery.bare_pods import recreate_bare_pods, remember_bare_pods
 from deltadeck_operator.recovery.healing import heal
+from deltadeck_operator.recovery.in_place import exit_generation
 from deltadeck_operator.recovery.tracking import track
 from deltadeck_operator.specs.containers import Image
 from deltadeck_operator.specs.serving import plan_serving
@@ -29,9 +31,11 @@ class Plan:
 def plan(observed: Observed, image: Image) -> Plan:
     status = observed.resource.status.model_copy(deep=True)
     status.observed_generation = observed.resource.metadata["generation"]
-    note_checkpoint(status, observed.store.last_step, observed.store.last_time)
-    events = absorb_merge(observed, status) + track(observed, status)
-    actions = heal(observed, status) + recreate_bare_pods(observed, status) + _direct(observed)
+    # A running sidecar knows more than a merge that has ended, so it is heard last.
+    events = absorb_merge(observed, status) + note_figures(observed, status)
+    events += track(observed, status)
+    actions = heal(observed, status) + recreate_bare_pods(observed, status)
+    actions += _direct(observed, status)
     actions += plan_merges(observed, status, image) + plan_serving(observed, status, image)
     events += update_conditions(observed, status)
     return Plan(remember_bare_pods(observed, status), status, actions + events)
@@ -47,11 +51,12 @@ def refusal(body: Manifest, problem: str, now: datetime) -> Status:
     return status
 
 
-def _direct(observed: Observed) -> list[Action]:
+def _direct(observed: Observed, status: Status) -> list[Action]:
     """The kubelet rewrites a pod's downward API files when its annotations change."""
-    wanted = observed.resource.directives
-    return [
-        Patch("pods", pod.name, pod.uid, {"metadata": {"annotations": {names.DIRECTIVES: wanted}}})
-        for pod in observed.pods
-        if pod.injected and pod.live and pod.annotations.get(names.DIRECTIVES) != wanted
-    ]
+    actions: list[Action] = []
+    for pod in observed.pods:
+        generation = exit_generation(pod, observed, status.recovery)
+        wanted = {names.DIRECTIVES: observed.resource.directives(status, generation)}
+        if pod.injected and pod.live and not wanted.items() <= pod.annotations.items():
+            actions.append(Patch("pods", pod.name, pod.uid, {"metadata": {"annotations": wanted}}))
+    return actions

@@ -16,7 +16,7 @@ from deltadeck_operator.controller.client import Api
 from deltadeck_operator.controller.config import Config
 from deltadeck_operator.controller.lease import Lease
 from deltadeck_operator.controller.metrics import LEADER
-from deltadeck_operator.controller.sidecars import Sidecars
+from deltadeck_operator.controller.observer import Observer
 from deltadeck_operator.controller.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,8 @@ class Supervisor:
 
     def resource_changed(self, key: Key, body: Manifest) -> None:
         if key not in self._workers:
-            worker = Worker(key[1], self.api(key[0]), Sidecars(self._session), self.config)
+            api, name = self.api(key[0]), key[1]
+            worker = Worker(name, api, Observer(name, api, self._session), self.config)
             self._workers[key] = worker, asyncio.create_task(self._run(worker))
         self.notify(key, body)
 

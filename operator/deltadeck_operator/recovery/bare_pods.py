@@ -6,15 +6,16 @@ from deltadeck_operator.api.names import Manifest
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod
 from deltadeck_operator.api.status import Status
-from deltadeck_operator.recovery.budget import may_restart, spent_limit
-from deltadeck_operator.recovery.tracking import ended_on_purpose, pods_of_workload
+from deltadeck_operator.recovery.budget import given_up, may_restart
+from deltadeck_operator.recovery.failures import ended_on_purpose
+from deltadeck_operator.recovery.tracking import pods_of_workload
 
 _SET_BY_THE_CLUSTER = ("ephemeralContainers", "overhead", "preemptionPolicy", "priority")
 
 
 def remember_bare_pods(observed: Observed, status: Status) -> list[Action]:
     """Saves each failed bare pod as a PodTemplate, which outlives both it and this operator."""
-    if spent_limit(observed.resource.spec.recovery, status):
+    if given_up(observed.resource.spec.recovery, status):
         return []
     record = status.recovery
     saved = {template["metadata"]["annotations"][names.REPLACES] for template in observed.templates}
@@ -48,7 +49,7 @@ def recreate_bare_pods(observed: Observed, status: Status) -> list[Action]:
         holder = present.get(template["metadata"]["name"])
         current = Pod(template).workload == status.recovery.workload
         replaced = holder and holder.uid != metadata["annotations"][names.REPLACES]
-        if replaced or not current or spent_limit(limits, status):
+        if replaced or not current or given_up(limits, status):
             actions.append(Delete("podtemplates", metadata["name"], metadata["uid"]))
         elif holder is None:
             pinned = "nodeName" in template["spec"]

@@ -2,10 +2,11 @@
 
 from deltadeck_operator.api import names, workloads
 from deltadeck_operator.api.actions import Action, Delete, Patch
+from deltadeck_operator.api.jobs import ending_of
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod, dig
 from deltadeck_operator.api.status import Status
-from deltadeck_operator.recovery.budget import must_wait, spent_limit
+from deltadeck_operator.recovery.budget import given_up, must_wait
 from deltadeck_operator.recovery.tracking import pods_of_workload
 
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
@@ -17,18 +18,22 @@ def heal(observed: Observed, status: Status) -> list[Action]:
     limits, record = observed.resource.spec.recovery, status.recovery
     pods = [pod for pod in pods_of_workload(observed, status) if not pod.gone]
     retired = [pod for pod in pods if pod.uid in record.retired]
-    given_up = spent_limit(limits, status) is not None
+    for_good = given_up(limits, status) is not None
     actions: list[Action] = []
-    if given_up:
-        actions += _fail_jobs([pod for pod in pods if pod.live or _tracked(pod)])
+    if for_good:
+        actions += _fail_jobs(pods, observed, status)
     else:
-        actions += [_forgive(pod) for pod in retired if _tracked(pod) and _forgivable(pod)]
+        actions += [
+            _forgive(p) for p in retired if _tracked(p) and _forgivable(p, observed, status)
+        ]
     for pod in pods:
         if pod.abandoned(observed.now, pod.uid in observed.replies):
             # Should the node return, the store's timelines keep its trainer from doing harm.
             actions += [_forgive(pod)] if _tracked(pod) else []
             actions.append(Delete("pods", pod.name, pod.uid, grace_seconds=0))
-    actions += _stop(retired, status)
+    for pod in retired:
+        if pod.live and not pod.deleting:
+            actions += _stop(pod, record.orderly, for_good)
     actions += _clear_old_failures(retired, observed)
     if not must_wait(limits, status, record.workload, pods, observed.now):
         actions += release(observed.pods)
@@ -45,11 +50,14 @@ def _tracked(pod: Pod) -> bool:
     return _JOB_FINALIZER in (dig(pod.body, "metadata", "finalizers") or [])
 
 
-def _forgivable(pod: Pod) -> bool:
+def _forgivable(pod: Pod, observed: Observed, status: Status) -> bool:
     """A Job with rules of its own sees every failure but those that we cause."""
+    if status.recovery.cause is None:
+        return pod.live
     if workloads.restarts_its_own_group(pod):
         return False
-    return workloads.on_our_budget(pod) or not (pod.crash or pod.deleting or not pod.live)
+    ours = workloads.on_our_budget(pod, observed.job_of(pod))
+    return ours or not (pod.crash or pod.deleting or not pod.live)
 
 
 def _forgive(pod: Pod) -> Action:
@@ -62,27 +70,50 @@ def _forgive(pod: Pod) -> Action:
     return Patch("pods", pod.name, pod.uid, changes)
 
 
-def _fail_jobs(pods: list[Pod]) -> list[Action]:
-    jobs = {pod.owner["uid"]: pod.owner["name"] for pod in pods if workloads.on_our_budget(pod)}
-    return [Patch("jobs", name, uid, {"spec": {"backoffLimit": 0}}) for uid, name in jobs.items()]
-
-
-def _stop(retired: list[Pod], status: Status) -> list[Action]:
-    grace = None if status.recovery.orderly else _HUNG_GRACE_SECONDS
+def _fail_jobs(pods: list[Pod], observed: Observed, status: Status) -> list[Action]:
+    """A Job that fails deletes its running pods, and their logs. So this waits for them to end."""
+    if any(pod.live and not pod.gated for pod in pods):
+        return []
+    owners = {pod.owner.get("uid") for pod in pods if not workloads.restarts_its_own_group(pod)}
+    owners.add(status.recovery.workload.split("/")[2])
     actions: list[Action] = []
-    for pod in retired:
-        # A pod that is ending by itself stays, for its logs.
-        ending = not pod.live or (pod.crash and pod.spec.get("restartPolicy") == "Never")
-        left_to_launcher = pod.crash and workloads.restarts_its_own_group(pod)
-        if not (pod.deleting or ending or left_to_launcher):
-            actions.append(Delete("pods", pod.name, pod.uid, grace))
+    for uid, job in observed.jobs.items():
+        if uid not in owners or ending_of(job):
+            continue
+        if job["spec"].get("backoffLimit") != 0:
+            actions.append(
+                Patch("jobs", job["metadata"]["name"], uid, {"spec": {"backoffLimit": 0}})
+            )
+        # The Job needs a failure to count, and every earlier one may have been forgiven.
+        held = [p for p in pods if p.gated and p.owner.get("uid") == uid and not p.deleting]
+        actions += [Delete("pods", pod.name, pod.uid) for pod in held]
     return actions
+
+
+def _stop(pod: Pod, orderly: bool, for_good: bool) -> list[Action]:
+    """Deletes a retired pod. One that has crashed and will not start again stays, for its log."""
+    if pod.crash and not pod.restarts_containers:
+        return _expire(pod) if pod.runs_a_container else []
+    if for_good and pod.crash and pod.spec.get("restartPolicy") == "OnFailure":
+        return _expire(pod)
+    return [Delete("pods", pod.name, pod.uid, None if orderly else _HUNG_GRACE_SECONDS)]
+
+
+def _expire(pod: Pod) -> list[Action]:
+    """Has the kubelet stop the containers and fail the pod, which unlike a deletion keeps logs."""
+    deadline = {"activeDeadlineSeconds": 1}
+    done = deadline.items() <= pod.spec.items()
+    return [] if done else [Patch("pods", pod.name, pod.uid, {"spec": deadline})]
 
 
 def _clear_old_failures(retired: list[Pod], observed: Observed) -> list[Action]:
     """A Job keeps every failed pod. We keep those of its last failure."""
     earlier = observed.resource.status.recovery.retired
-    if all(pod.uid in earlier for pod in retired):
+    if not any(pod.crash for pod in retired if pod.uid not in earlier):
         return []
-    old = [pod for pod in retired if pod.uid in earlier and workloads.on_our_budget(pod)]
-    return [Delete("pods", pod.name, pod.uid) for pod in old if not (pod.live or pod.deleting)]
+    return [
+        Delete("pods", pod.name, pod.uid)
+        for pod in retired
+        if pod.uid in earlier and workloads.on_our_budget(pod, observed.job_of(pod))
+        if not (pod.live or pod.deleting)
+    ]

@@ -1,20 +1,18 @@
-"""What our containers and the trainer's have in common: the store, and safe settings."""
+"""What our containers and pods have in common: the image, the identity, and safe settings."""
 
-from dataclasses import dataclass, field
+import hashlib
+import json
+from dataclasses import dataclass, replace
 
-from deltadeck import settings
 from deltadeck_operator.api import names
 from deltadeck_operator.api.names import Manifest
-from deltadeck_operator.api.pods import dig
+from deltadeck_operator.api.pod_settings import PodSettings
+from deltadeck_operator.api.pods import Pod
 from deltadeck_operator.api.resource import Resource
+from deltadeck_operator.api.status import MergeStatus
+from deltadeck_operator.specs.access import referenced_access, store_access
 
-_STORE = "/deltadeck/store"
-_CA = "/deltadeck/ca"
-_SECRET_KEYS = {
-    settings.S3_ACCESS_KEY_ID: "AWS_ACCESS_KEY_ID",
-    settings.S3_SECRET_ACCESS_KEY: "AWS_SECRET_ACCESS_KEY",
-    settings.S3_SESSION_TOKEN: "AWS_SESSION_TOKEN",
-}
+_IDENTITY_LABELS = ("azure.workload.identity/use",)
 
 
 @dataclass(frozen=True)
@@ -25,107 +23,95 @@ class Image:
     pull_policy: str = "IfNotPresent"
     pull_secrets: tuple[str, ...] = ()
 
-
-@dataclass
-class StoreAccess:
-    """What a container needs to reach the store."""
-
-    env: list[Manifest] = field(default_factory=list)
-    mounts: list[Manifest] = field(default_factory=list)
-    volumes: list[Manifest] = field(default_factory=list)
+    def pinned(self, name: str | None) -> "Image":
+        """The image of that earlier release, if one is named."""
+        return replace(self, name=name or self.name)
 
 
-def literal(text: str) -> str:
-    """`$` is doubled, or the kubelet would expand `$(NAME)` in a variable or an argument."""
-    return text.replace("$", "$$")
-
-
-def variables(values: dict[str, str | None]) -> list[Manifest]:
-    """Those that are set."""
-    return [{"name": name, "value": literal(text)} for name, text in values.items() if text]
-
-
-def locate(store: str) -> str:
-    """An S3 URI as it is, or a folder of the volume as containers see it."""
-    return store if store.startswith("s3://") else f"{_STORE}/{store}"
-
-
-def store_access(resource: Resource, volumes: list[Manifest]) -> StoreAccess:
-    """`volumes` are those that the pod has already."""
-    storage = resource.spec.storage
-    values = {
-        settings.URI: locate(storage.uri or storage.path or resource.name),
-        settings.S3_ENDPOINT: storage.endpoint,
-        settings.S3_REGION: storage.region,
-        settings.S3_CA_BUNDLE: storage.ca_config_map and f"{_CA}/ca.crt",
-    }
-    access = StoreAccess(variables(values))
-    if secret := storage.credentials_secret:
-        for name, key in _SECRET_KEYS.items():
-            source = {"name": secret, "key": key, "optional": name == settings.S3_SESSION_TOKEN}
-            access.env.append({"name": name, "valueFrom": {"secretKeyRef": source}})
-    if storage.ca_config_map:
-        bundle = {"name": storage.ca_config_map, "items": [{"key": "ca.crt", "path": "ca.crt"}]}
-        access.volumes.append({"name": "deltadeck-ca", "configMap": bundle})
-        access.mounts.append({"name": "deltadeck-ca", "mountPath": _CA, "readOnly": True})
-    if claim := storage.claim_name:
-        # A pod that lists one claim as two volumes can wait forever for the second to mount.
-        listed = (v for v in volumes if dig(v, "persistentVolumeClaim", "claimName") == claim)
-        ours = {"name": "deltadeck-store", "persistentVolumeClaim": {"claimName": claim}}
-        volume = next(listed, ours)
-        access.volumes.append(volume)
-        access.mounts.append({"name": volume["name"], "mountPath": _STORE})
-    return access
+def _security_context(pod_spec: Manifest, container: Manifest) -> Manifest:
+    return {**pod_spec.get("securityContext", {}), **container.get("securityContext", {})}
 
 
 def user_of(pod_spec: Manifest, trainer: Manifest) -> Manifest:
     """The user and group that the trainer is told to run as. Ours share them, and its files."""
-    context = {**pod_spec.get("securityContext", {}), **trainer.get("securityContext", {})}
+    context = _security_context(pod_spec, trainer)
     return {key: context[key] for key in ("runAsUser", "runAsGroup") if key in context}
 
 
-def our_container(name: str, image: Image, command: list[str], user: Manifest) -> Manifest:
+def has_seccomp(pod_spec: Manifest, trainer: Manifest) -> bool:
+    """The restricted level demands a profile, and OpenShift's `anyuid` forbids one."""
+    return "seccompProfile" in _security_context(pod_spec, trainer)
+
+
+def note_identity(record: MergeStatus, pod: Pod) -> None:
+    """Records what lets our pods reach the store as this trainer does, and run where it can."""
+    shared = ("fsGroup", "fsGroupChangePolicy", "supplementalGroups", "seLinuxOptions")
+    context = {k: v for k, v in pod.spec.get("securityContext", {}).items() if k in shared}
+    record.pod = {
+        "serviceAccountName": pod.spec.get("serviceAccountName", "default"),
+        "securityContext": {**context, **user_of(pod.spec, pod.trainer)},
+        "tolerations": pod.spec.get("tolerations", []),
+    }
+    record.pod_labels = {k: v for k, v in pod.labels.items() if k in _IDENTITY_LABELS}
+    record.seccomp = has_seccomp(pod.spec, pod.trainer)
+
+
+def our_container(
+    name: str, image: Image, command: list[str], user: Manifest, seccomp: bool
+) -> Manifest:
     """A container of our image that the restricted Pod Security level admits."""
     return {
         "name": name,
         "image": image.name,
         "imagePullPolicy": image.pull_policy,
         "command": command,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             **user,
             "runAsNonRoot": user.get("runAsUser") != 0,
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
-            "seccompProfile": {"type": "RuntimeDefault"},
+            **({"seccompProfile": {"type": "RuntimeDefault"}} if seccomp else {}),
         },
     }
 
 
+def digest_of(wanted: object) -> str:
+    """The API server fills in defaults, so what comes back cannot be compared, and this is."""
+    return hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def marked(metadata: Manifest, wanted: PodSettings) -> Manifest:
+    """Adds the resource's own labels and annotations, but for any under our prefix."""
+    added = {}
+    for kind, theirs in (("labels", wanted.labels), ("annotations", wanted.annotations)):
+        allowed = {k: v for k, v in theirs.items() if not k.startswith(f"{names.GROUP}/")}
+        added[kind] = allowed | metadata.get(kind, {})
+    return metadata | added
+
+
 def store_pod(
-    name: str,
     resource: Resource,
-    identity: Manifest | None,
+    record: MergeStatus,
+    wanted: PodSettings,
     image: Image,
-    command: list[str],
-    cpu: int | str,
-    memory_bytes: int,
+    label: str,
+    container: Manifest,
 ) -> Manifest:
-    """The spec of a pod of ours that reaches the store with the trainer's `identity`."""
-    access, memory = store_access(resource, []), {"memory": str(memory_bytes)}
-    container = {
-        **our_container(name, image, command, user_of(identity or {}, {})),
-        "env": access.env,
-        "volumeMounts": access.mounts,
-        "resources": {"requests": {"cpu": str(cpu), **memory}, "limits": memory},
-    }
+    """The template of a pod of ours that reaches the store with the trainer's identity.
+
+    `container` has its `name`, its `command` and whatever else is particular to it.
+    """
+    identity = record.pod or {}
+    name, command, user = container["name"], container["command"], user_of(identity, {})
+    container = our_container(name, image, command, user, record.seccomp) | container
     spec = {
-        **(identity or {}),
+        **identity,
         "containers": [container],
-        "volumes": access.volumes,
         "imagePullSecrets": [{"name": secret} for secret in image.pull_secrets],
     }
+    for access in (referenced_access(wanted), store_access(resource, [])):
+        access.apply(container, spec)
     if resource.spec.storage.claim_name:
         # A ReadWriteOnce volume can be shared only on the trainer's node.
         trainers = {"matchLabels": {names.CHECKPOINT: resource.name}}
@@ -134,4 +120,7 @@ def store_pod(
         spec["affinity"] = {
             "podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": near}
         }
-    return spec
+    placement = {"node_selector", "tolerations", "affinity", "priority_class_name"}
+    spec |= wanted.model_dump(include=placement, exclude_defaults=True)
+    labels = {**record.pod_labels, label: resource.name}
+    return {"metadata": marked({"labels": labels}, wanted), "spec": spec}

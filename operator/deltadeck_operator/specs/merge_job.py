@@ -1,20 +1,20 @@
-"""Builds the Job that runs `deltadeck merge`, and reads how one ended."""
+"""Builds the Job that runs `deltadeck merge`."""
 
 from enum import StrEnum
 
 from deltadeck_operator.api import names
 from deltadeck_operator.api.fields import seconds, size
 from deltadeck_operator.api.names import Manifest
-from deltadeck_operator.api.pods import Pod, dig
+from deltadeck_operator.api.observed import Observed
+from deltadeck_operator.api.pods import dig
 from deltadeck_operator.api.resource import Resource
 from deltadeck_operator.api.status import Status, stalled
-from deltadeck_operator.specs.containers import Image, store_pod, user_of
+from deltadeck_operator.specs.access import literal
+from deltadeck_operator.specs.containers import Image, digest_of, marked, store_pod
+from deltadeck_operator.specs.sizing import MIB, Wanted, memory_share, sized
 
-_PROGRAM_BYTES = 512 * 2**20
+_PROGRAM_BYTES = 512 * MIB
 _KEPT_SECONDS = 24 * 3600
-# A Job gets the second of each pair only once its pods have gone, which a lost node delays.
-_SUCCEEDED = ("SuccessCriteriaMet", "Complete")
-_FAILED = ("FailureTarget", "Failed")
 
 
 class Reason(StrEnum):
@@ -27,38 +27,25 @@ def number_of(job: Manifest) -> int:
     return int(dig(job, "metadata", "annotations", names.MERGE_NUMBER) or 0)
 
 
-def ending_of(job: Manifest) -> Manifest:
-    """The condition that says how the Job ended. Empty while it runs."""
-    conditions = dig(job, "status", "conditions") or []
-    held = (c for c in conditions if c["status"] == "True" and c["type"] in _SUCCEEDED + _FAILED)
-    return next(held, {})
+def settings_digest(observed: Observed) -> str:
+    """Changes with whatever a user can change to let a waiting merge start."""
+    policies = [*observed.policies.limit_ranges, *observed.policies.quotas]
+    return digest_of([observed.resource.spec.merge.model_dump(), *(p["spec"] for p in policies)])
 
 
-def succeeded(job: Manifest) -> bool:
-    return ending_of(job).get("type") in _SUCCEEDED
-
-
-def identity_of(pod: Pod) -> Manifest:
-    """What lets a merge pod reach the store as this trainer does, and run where it can."""
-    shared = ("fsGroup", "fsGroupChangePolicy", "supplementalGroups", "seLinuxOptions")
-    context = {k: v for k, v in pod.spec.get("securityContext", {}).items() if k in shared}
-    return {
-        "serviceAccountName": pod.spec.get("serviceAccountName", "default"),
-        "securityContext": {**context, **user_of(pod.spec, pod.trainer)},
-        "tolerations": pod.spec.get("tolerations", []),
-    }
-
-
-def _command(resource: Resource, status: Status, workers: int) -> list[str]:
+def _command(resource: Resource, status: Status, workers: int, memory: int) -> list[str]:
     merge, retention = resource.spec.merge, resource.spec.retention
     options = {
         "--workers": workers if workers > 1 else None,
-        "--memory": merge.memory,
+        "--memory": f"{memory // MIB}Mi",
         "--bound": merge.bound,
         "--grace": merge.grace_period,
         "--keep-last": retention.keep_last,
         "--keep-every": retention.keep_every,
         "--keep-for": retention.keep_for,
+        "--keep-best": retention.keep_best,
+        "--by": retention.by and literal(retention.by),
+        "--mode": retention.mode,
         "--report": "/dev/termination-log",
     }
     command = ["deltadeck", "merge"]
@@ -67,8 +54,9 @@ def _command(resource: Resource, status: Status, workers: int) -> list[str]:
     return [*command, "--no-collect"] if stalled(status) else command
 
 
-def merge_job(resource: Resource, status: Status, image: Image, reason: Reason) -> Manifest:
+def merge_job(observed: Observed, status: Status, image: Image, reason: Reason) -> Manifest:
     """The next merge. Its name follows from the status, so it cannot be started twice."""
+    resource = observed.resource
     merge, number = resource.spec.merge, status.merge.finished + 1
     workers = min(
         max(-(-status.merge.pending_bytes // size(merge.bytes_per_pod)), 1), merge.max_pods
@@ -76,10 +64,18 @@ def merge_job(resource: Resource, status: Status, image: Image, reason: Reason) 
     prefix = resource.name[:36].replace(".", "-")
     name = f"{prefix}-merge-{resource.metadata['uid'][:5]}-{number}"
     marks = {names.MERGE_NUMBER: str(number), names.MERGE_REASON: reason.value}
-    command, memory = _command(resource, status, workers), size(merge.memory) + _PROGRAM_BYTES
-    pod = store_pod("merge", resource, status.merge.pod, image, command, merge.cpu, memory)
+    marks[names.SPEC_DIGEST] = settings_digest(observed)
+    total = size(merge.memory) + _PROGRAM_BYTES
+    limits: Wanted = {"memory": total}
+    resources = sized({"cpu": merge.cpu, **limits}, limits, merge.resources, observed.policies)
+    memory = int(size(merge.memory) * memory_share(resources, total))
+    command = _command(resource, status, workers, memory)
+    container = {"name": "merge", "command": command, "resources": resources}
+    image = image.pinned(status.recovery.image)
+    template = store_pod(resource, status.merge, merge, image, names.MERGE, container)
+    template["spec"]["restartPolicy"] = "Never"
     return {
-        "metadata": resource.child(name, names.MERGE, marks),
+        "metadata": marked(resource.child(name, names.MERGE, marks), merge),
         "spec": {
             "completionMode": "Indexed",
             "completions": workers,
@@ -87,9 +83,6 @@ def merge_job(resource: Resource, status: Status, image: Image, reason: Reason) 
             "backoffLimit": workers,
             "activeDeadlineSeconds": max(round(seconds(merge.timeout)), 1),
             "ttlSecondsAfterFinished": _KEPT_SECONDS,
-            "template": {
-                "metadata": {"labels": {names.MERGE: resource.name}},
-                "spec": pod | {"restartPolicy": "Never"},
-            },
+            "template": template,
         },
     }

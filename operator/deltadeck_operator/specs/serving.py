@@ -1,7 +1,6 @@
 """The Deployment and Service of `spec.serving`, which run `deltadeck serve` on the store."""
 
-import hashlib
-import json
+from kubernetes.utils import parse_quantity
 
 from deltadeck_operator.api import names
 from deltadeck_operator.api.actions import Action, Create, Delete, Kind, Replace
@@ -9,48 +8,86 @@ from deltadeck_operator.api.fields import size
 from deltadeck_operator.api.names import Manifest
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import dig
-from deltadeck_operator.api.resource import Resource
 from deltadeck_operator.api.spec import Serving
 from deltadeck_operator.api.status import Status
-from deltadeck_operator.specs.containers import Image, literal, store_pod
+from deltadeck_operator.specs.access import Access, literal
+from deltadeck_operator.specs.containers import Image, digest_of, marked, store_pod
+from deltadeck_operator.specs.sizing import DISK, MIB, Wanted, memory_share, power_of_two, sized
 
 _PORT = 8000
 _DISK = "/var/cache/deltadeck"
-_PROGRAM_BYTES = 768 * 2**20
+_TLS = "/deltadeck/tls"
+_PROGRAM_BYTES = 768 * MIB
+_WORKER_BYTES = 256 * MIB
 
 
-def _probe(path: str, **timing: int) -> Manifest:
-    return {"httpGet": {"path": f"/v2/health/{path}", "port": _PORT}, "timeoutSeconds": 5, **timing}
+def _scheme(serving: Serving) -> str:
+    return "https" if serving.tls_secret else "http"
 
 
-def _deployment(resource: Resource, serving: Serving, status: Status, image: Image) -> Manifest:
-    command = ["deltadeck", "serve", "--host=0.0.0.0", f"--port={_PORT}", f"--disk={_DISK}/rows"]
-    command += [f"--host-cache={serving.host_cache}"]
-    command += [f"--table={literal(pattern)}" for pattern in serving.tables]
+def _command(serving: Serving, host_cache: int) -> list[str]:
+    # An empty host is every address of the pod, of either family.
+    options = ["--host=", f"--port={_PORT}", f"--disk={_DISK}/rows", f"--host-cache={host_cache}"]
+    options += [f"--table={pattern}" for pattern in serving.tables]
+    options += [f"--keys={table}={keys}" for table, keys in sorted((serving.keys or {}).items())]
+    if serving.auto_keys:
+        options.append("--keys=auto")
+    if serving.step is not None:
+        options.append(f"--step={serving.step}")
+    if serving.workers > 1:
+        options.append(f"--workers={serving.workers}")
+    if serving.tls_secret:
+        options += [f"--tls-cert={_TLS}/tls.crt", f"--tls-key={_TLS}/tls.key"]
+    return ["deltadeck", "serve", *map(literal, options)]
+
+
+def _container(observed: Observed, serving: Serving, status: Status) -> Manifest:
+    def probe(path: str, **timing: int) -> Manifest:
+        request = {"path": f"/v2/health/{path}", "port": _PORT, "scheme": _scheme(serving).upper()}
+        return {"httpGet": request, "timeoutSeconds": 5, **timing}
+
     memory = size(serving.host_cache) + _PROGRAM_BYTES
-    spec = store_pod("server", resource, status.merge.pod, image, command, serving.cpu, memory)
-    (container,) = spec["containers"]
+    memory += _WORKER_BYTES * serving.workers if serving.workers > 1 else 0
+    # The tables, and the changed rows of a refresh. The least is the same for any small state.
+    disk = power_of_two(2 * (status.state_bytes or 1) + 1024 * MIB)
+    limits: Wanted = {"memory": memory}
+    requests = {"cpu": str(parse_quantity(serving.cpu) * serving.workers), **limits}
+    requests[DISK] = serving.disk or disk
+    resources = sized(requests, limits, serving.resources, observed.policies)
+    host_cache = int(size(serving.host_cache) * memory_share(resources, memory))
     token = {"secretKeyRef": {"name": serving.token_secret, "key": "token"}}
-    container["env"] += [
-        {"name": "DELTADECK_SERVE_TOKEN", "valueFrom": token},
-        {"name": "NUMBA_CACHE_DIR", "value": f"{_DISK}/numba"},
-    ]
-    mounts = [mount | {"readOnly": True} for mount in container["volumeMounts"]]
-    container |= {
-        "volumeMounts": [*mounts, {"name": "cache", "mountPath": _DISK}],
-        "ports": [{"name": "http", "containerPort": _PORT}],
-        "startupProbe": _probe("live", periodSeconds=1, failureThreshold=300),
-        "readinessProbe": _probe("ready", periodSeconds=2),
-        "livenessProbe": _probe("live", failureThreshold=6),
+    return {
+        "name": "server",
+        "command": _command(serving, host_cache),
+        "resources": resources,
+        "env": [
+            {"name": "DELTADECK_SERVE_TOKEN", "valueFrom": token},
+            {"name": "NUMBA_CACHE_DIR", "value": f"{_DISK}/numba"},
+        ],
+        "ports": [{"name": _scheme(serving), "containerPort": _PORT}],
+        "startupProbe": probe("live", periodSeconds=1, failureThreshold=300),
+        "readinessProbe": probe("ready", periodSeconds=2),
+        "livenessProbe": probe("live", failureThreshold=6),
         # Answers until the Service has stopped sending requests here.
         "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},
     }
-    spec["volumes"].append({"name": "cache", "emptyDir": {}})
-    labels = {names.SERVING: resource.name}
+
+
+def _deployment(observed: Observed, serving: Serving, status: Status, image: Image) -> Manifest:
+    """Servers run the operator's own release, which reads the stores of every earlier one."""
+    resource, container = observed.resource, _container(observed, serving, status)
+    template = store_pod(resource, status.merge, serving, image, names.SERVING, container)
+    (container,) = template["spec"]["containers"]
+    container["volumeMounts"] = [m | {"readOnly": True} for m in container.get("volumeMounts", [])]
+    own = Access([], [{"name": "cache", "mountPath": _DISK}], [{"name": "cache", "emptyDir": {}}])
+    if serving.tls_secret:
+        own.mounts.append({"name": "tls", "mountPath": _TLS, "readOnly": True})
+        own.volumes.append({"name": "tls", "secret": {"secretName": serving.tls_secret}})
+    own.apply(container, template["spec"])
     return {
         "replicas": serving.replicas,
-        "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": spec},
+        "selector": {"matchLabels": {names.SERVING: resource.name}},
+        "template": template,
     }
 
 
@@ -61,17 +98,19 @@ def plan_serving(observed: Observed, status: Status, image: Image) -> list[Actio
             Delete(kind, found["metadata"]["name"], found["metadata"]["uid"])
             for kind, found in observed.serving.items()
         ]
-    ports = [{"name": "http", "port": _PORT}]
+    ports = [{"name": _scheme(serving), "port": _PORT}]
     wanted: dict[Kind, Manifest] = {
-        "deployments": _deployment(resource, serving, status, image),
+        "deployments": _deployment(observed, serving, status, image),
         "services": {"selector": {names.SERVING: resource.name}, "ports": ports},
     }
     actions: list[Action] = []
     for kind, spec in wanted.items():
-        # The API server fills in defaults, so the spec that comes back cannot be compared.
-        digest = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:16]
+        digest = digest_of([spec, serving.labels, serving.annotations])
         name, marks = f"{resource.name}-embeddings", {names.SPEC_DIGEST: digest}
-        body = {"metadata": resource.child(name, names.SERVING, marks), "spec": spec}
+        body = {
+            "metadata": marked(resource.child(name, names.SERVING, marks), serving),
+            "spec": spec,
+        }
         found = observed.serving.get(kind)
         if found is None:
             actions.append(Create(kind, body))
