@@ -68,6 +68,10 @@ def idle() -> Manifest:
     return pod_spec("sh", "-c", "trap 'exit 143' TERM; sleep 3600 & wait")
 
 
+def on_node(name: str) -> Manifest:
+    return {"nodeSelector": {"kubernetes.io/hostname": name}}
+
+
 def pod(spec: Manifest, name: str = NAME, labels: dict[str, str] = LABEL) -> Manifest:
     return manifest("v1", "Pod", name, spec=spec) | {"metadata": {"name": name, "labels": labels}}
 
@@ -95,8 +99,8 @@ def _headless_service() -> Manifest:
     return manifest("v1", "Service", NAME, spec=spec)
 
 
-def indexed_job(ranks: int) -> list[Manifest]:
-    spec = _rank_spec(ranks, "batch.kubernetes.io/job-completion-index")
+def indexed_job(ranks: int, **pod_fields: Any) -> list[Manifest]:
+    spec = _rank_spec(ranks, "batch.kubernetes.io/job-completion-index") | pod_fields
     size = {"completions": ranks, "parallelism": ranks}
     return [_headless_service(), job(spec, completionMode="Indexed", **size)]
 

@@ -23,6 +23,10 @@ def container_status(pod: Manifest, name: str = "trainer") -> Manifest:
     return next((status for found in lists for status in found if status["name"] == name), {})
 
 
+def runs(pod: Manifest) -> bool:
+    return pod["status"]["phase"] == "Running"
+
+
 def _trains(pod: Manifest) -> bool:
     running = "running" in container_status(pod).get("state", {})
     return running and "deletionTimestamp" not in pod["metadata"]
@@ -97,6 +101,12 @@ class Space:
         wanted = f"--field-selector=involvedObject.kind=DeltaCheckpoint,reason={reason}"
         return self.get("events", wanted)["items"]
 
+    def wait_event(self, reason: str, text: str = "") -> Manifest:
+        def found() -> Manifest | None:
+            return next((event for event in self.events(reason) if text in event["message"]), None)
+
+        return wait_for(f"an event {reason} that says {text!r}", found)
+
     def pods(self) -> list[Manifest]:
         return sorted(self.get("pods", "-l=deltadeck.io/checkpoint")["items"], key=name_of)
 
@@ -116,6 +126,13 @@ class Space:
             return pods if len(pods) == count else None
 
         return wait_for(f"{count} new trainers", running, 180)
+
+    def suspend(self, suspended: bool) -> None:
+        change = json.dumps({"spec": {"suspend": suspended}})
+        self.kubectl("patch", "job", NAME, "--type=merge", "-p", change)
+
+    def lift_pod_security(self) -> None:
+        self.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce-")
 
     def log(self, pod: Manifest) -> str:
         return self.kubectl("logs", name_of(pod), "--container=trainer")

@@ -125,7 +125,7 @@ def test_the_quick_starts_yaml_gives_a_pod_with_the_sidecar(space):
     page = (REPOSITORY / "docs/kubernetes.md").read_text()
     (block,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     # The page leaves out the security context. With no Secret, the pod never starts.
-    space.kubectl("label", "namespace", space.name, "pod-security.kubernetes.io/enforce-")
+    space.lift_pod_security()
     space.apply(*yaml.safe_load_all(block))
     (pod,) = wait_for("the Job's pod", space.pods)
     assert [container["name"] for container in pod["spec"]["initContainers"]] == ["deltadeck"]

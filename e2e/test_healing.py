@@ -1,70 +1,20 @@
 """Each kind of failure ends with training running again, and the same bits at the end."""
 
-import subprocess
+import json
 import time
 from contextlib import suppress
-from datetime import datetime
+from functools import partial
 
 import pytest
 
 from e2e import manifests
 from e2e.cluster.commands import CommandError, wait_for
 from e2e.manifests import NAME, checkpoint
-from e2e.runs import assert_finishes_as_if_unbroken, first_step, last_step
-from e2e.space import container_status, name_of, uid_of
-
-pytestmark = pytest.mark.full
+from e2e.runs import Run, assert_finishes_as_if_unbroken, last_step
+from e2e.space import container_status, name_of, runs, uid_of
 
 
-def scheduled_at(pod):
-    (scheduled,) = (c for c in pod["status"]["conditions"] if c["type"] == "PodScheduled")
-    return int(datetime.fromisoformat(scheduled["lastTransitionTime"]).timestamp())
-
-
-class Run:
-    """A workload that is made to fail, and timed as it comes back."""
-
-    def __init__(self, space, measured, size, *objects):
-        self.space, self._measured, self._size = space, measured, size
-        started = time.time()
-        space.apply(*objects)
-        self.pods = space.wait_trainers(size)
-        self.step, self._own_start = self._first_step(started)
-        self.failures = 0
-
-    def _first_step(self, since):
-        step, when = first_step(self.space, self.pods[0])
-        return step, when - since
-
-    def survive(self, what, fail):
-        durable = self.space.wait_checkpoint(self.step)
-        failed = time.time()
-        fail()
-        self.pods = self.space.wait_trainers(self._size, after=self.pods)
-        self.step, taken = self._first_step(failed)
-        self.failures += 1
-        assert self.step > durable
-        assert self.space.status()["restarts"] == self.failures
-        # What healing adds to a pod's own start. Kubernetes gives this time in whole seconds.
-        placed = max(max(map(scheduled_at, self.pods)) - int(failed), 0)
-        self._measured(
-            f"{what}, {self._size} pod(s): on a node after {placed} s, "
-            f"first resumed step after {taken:.1f} s; "
-            f"the first start took {self._own_start:.1f} s"
-        )
-
-    def survive_eviction(self, pod):
-        follow = [*self.space.cluster.client("kubectl"), "logs", "--follow", "--container=trainer"]
-        follow += [f"--namespace={self.space.name}", name_of(pod)]
-        with subprocess.Popen(list(map(str, follow)), stdout=subprocess.PIPE, text=True) as log:
-            log.stdout.readline()
-            self.survive("eviction", lambda: self.space.evict(pod))
-            assert self.step == last_step(log.stdout.read()) + 1
-
-    def causes(self):
-        return "\n".join(event["message"] for event in self.space.events("TrainerFailed"))
-
-
+@pytest.mark.full
 def test_a_job_survives_every_failure_of_its_pod(space, minio, storage, measured):
     spec = manifests.pod_spec()
     spec["containers"][0]["resources"] = {"limits": {"memory": "600Mi"}}
@@ -91,6 +41,7 @@ def test_a_job_survives_every_failure_of_its_pod(space, minio, storage, measured
     space.wait_job()
 
 
+@pytest.mark.full
 def test_training_goes_on_when_the_sidecar_or_the_container_is_restarted(
     space, minio, storage, measured
 ):
@@ -110,20 +61,48 @@ def test_training_goes_on_when_the_sidecar_or_the_container_is_restarted(
     assert_finishes_as_if_unbroken(space, minio, run.pods)
 
 
-def test_a_job_of_three_pods_survives_five_failures_in_a_row(space, minio, storage, measured):
-    run = Run(space, measured, 3, checkpoint(storage), *manifests.indexed_job(3))
+def test_a_group_survives_a_crash_an_eviction_and_a_suspend(space, minio, storage, measured):
+    resource = checkpoint(storage, recovery={"maxRestarts": 2})
+    run = Run(space, measured, 2, resource, *manifests.indexed_job(2))
 
-    def vanish():
-        space.kubectl("delete", "pod", name_of(run.pods[1]), "--force", "--grace-period=0")
+    def preempt():
+        space.suspend(True)
+        wait_for("the pods to stop", lambda: not any(map(runs, space.pods())))
+        space.suspend(False)
 
-    for rank in range(3):
-        run.survive(f"crash of rank {rank}", lambda r=rank: space.signal(run.pods[r], "SIGKILL"))
-    run.survive_eviction(run.pods[2])
-    run.survive("forced deletion", vanish)
+    run.survive("crash", lambda: space.signal(run.pods[1], "SIGKILL"))
+    space.wait_event("StepsLost")
+    run.survive_eviction(run.pods[1])
+    run.survive_stop("suspend", preempt, counted=False)  # The budget is spent by now.
+    steps = assert_finishes_as_if_unbroken(space, minio, run.pods)
+    space.wait_job()
+    space.wait_condition("Protected", "Completed")
+    assert space.status()["lastStep"] == steps
+
+
+@pytest.mark.full
+def test_three_pods_restart_in_place_five_times_and_outlive_a_fourth(
+    space, cluster, minio, storage, measured
+):
+    fields = manifests.on_node(cluster.node_name(2)) | {"restartPolicy": "OnFailure"}
+    run = Run(space, measured, 3, checkpoint(storage), *manifests.indexed_job(3, **fields))
+    pods = list(map(uid_of, run.pods))
+
+    def kill(rank):
+        space.signal(run.pods[rank], "SIGKILL")
+
+    for rank in (1, 0, 2, 1, 0):
+        run.survive(f"crash of rank {rank}, in place", partial(kill, rank))
+        assert list(map(uid_of, run.pods)) == pods
+
+    last = name_of(run.pods[2])
+    run.survive_stop("deletion", lambda: space.kubectl("delete", "pod", last, "--wait=false"))
+    assert [uid_of(pod) in pods for pod in run.pods] == [True, True, False]
     assert_finishes_as_if_unbroken(space, minio, run.pods)
     space.wait_job()
 
 
+@pytest.mark.full
 def test_a_job_survives_the_loss_of_a_node(space, cluster, minio, storage, measured):
     resource = checkpoint(storage, recovery={"nodeLossTimeout": "1s"})
     run = Run(space, measured, 2, resource, *manifests.indexed_job(2))
@@ -135,19 +114,32 @@ def test_a_job_survives_the_loss_of_a_node(space, cluster, minio, storage, measu
     space.wait_job()
 
 
-def test_a_stateful_set_is_restarted_as_a_whole(space, minio, storage, measured):
-    run = Run(space, measured, 2, checkpoint(storage), *manifests.stateful_set(2))
-    before = set(map(uid_of, run.pods))
-    durable = space.wait_checkpoint()
+@pytest.mark.full
+def test_a_stateful_sets_hung_peer_is_made_to_exit_or_else_replaced(
+    space, cluster, minio, storage, measured
+):
+    objects = manifests.stateful_set(2)
+    spec = objects[-1]["spec"]["template"]["spec"]
+    spec |= manifests.on_node(cluster.node_name(2))
+    # As under NCCL, a survivor does not notice the failure.
+    spec["containers"][0]["env"] += manifests.variables({"HANG": "1"})
+    run = Run(space, measured, 2, checkpoint(storage), *objects)
+    pods = list(map(uid_of, run.pods))
 
-    space.signal(run.pods[1], "SIGKILL")
-    wait_for("the old pods to go", lambda: before.isdisjoint(map(uid_of, space.pods())))
-    pods = space.wait_trainers(2)
-    assert first_step(space, pods[0])[0] > durable
-    assert space.status()["restarts"] == 1
-    assert_finishes_as_if_unbroken(space, minio, pods)
+    run.survive("crash, with a hung peer", lambda: space.signal(run.pods[0], "SIGKILL"))
+    assert list(map(uid_of, run.pods)) == pods
+    assert container_status(run.pods[1])["lastState"]["terminated"]["exitCode"] == 75
+
+    def freeze_and_kill():
+        space.signal(run.pods[1], "SIGSTOP")
+        space.signal(run.pods[0], "SIGKILL")
+
+    run.survive("crash, with a frozen peer", freeze_and_kill)
+    assert [uid_of(pod) in pods for pod in run.pods] == [True, False]
+    assert_finishes_as_if_unbroken(space, minio, run.pods)
 
 
+@pytest.mark.full
 def test_a_bare_pod_comes_back_unless_its_user_deletes_it(space, minio, storage, measured):
     run = Run(space, measured, 1, checkpoint(storage), manifests.pod(manifests.pod_spec()))
     run.survive("crash of a bare pod", lambda: space.signal(run.pods[0], "SIGKILL"))
@@ -163,26 +155,32 @@ def test_a_bare_pod_comes_back_unless_its_user_deletes_it(space, minio, storage,
     assert_finishes_as_if_unbroken(space, minio, space.wait_trainers())
 
 
-def test_restarts_without_progress_back_off_and_then_fail_the_job(space, storage):
-    resource = checkpoint(storage, recovery={"maxRestartsWithoutProgress": 3})
-    space.apply(resource, manifests.job(manifests.pod_spec("false")))
+@pytest.mark.full
+@pytest.mark.parametrize("policy", ["Never", "OnFailure"])
+def test_a_trainer_that_crashes_at_once_soon_fails_the_job_and_leaves_its_log(
+    space, cluster, storage, measured, policy
+):
+    spec = manifests.pod_spec("sh", "-c", "echo no such data set; exit 3")
+    spec |= manifests.on_node(cluster.node_name(1)) | {"restartPolicy": policy}
+    started = time.time()
+    space.apply(checkpoint(storage), manifests.job(spec))
 
-    space.wait_condition("Stalled", "NoProgress")
-    held = wait_for(
-        "a held pod", lambda: [p for p in space.pods() if "schedulingGates" in p["spec"]]
-    )
-    assert held[0]["spec"]["schedulingGates"] == [{"name": "deltadeck.io/recovery"}]
-    exhausted = space.wait_condition("Stalled", "RestartsExhausted")
-    assert "maxRestartsWithoutProgress" in exhausted["message"]
     space.wait_job(condition="Failed")
+    measured(f"a trainer that crashes at once, under {policy}: {time.time() - started:.0f} s")
+    exhausted = space.wait_condition("Stalled", "RestartsExhausted")
+    assert "maxRestartsBeforeCheckpoint" in exhausted["message"]
     assert space.status()["restarts"] == 3
+    (pod,) = (pod for pod in space.pods() if "deletionTimestamp" not in pod["metadata"])
+    assert "no such data set" in space.log(pod)
+    assert "no such data set" not in json.dumps(space.status())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("api", "kind", "labels", "peer_is_stopped"),
     [
         ("kubeflow.org/v1", "PyTorchJob", {"training.kubeflow.org/job-name": NAME}, True),
-        ("ray.io/v1", "RayCluster", {"ray.io/cluster": NAME}, True),
+        ("ray.io/v1", "RayCluster", {"ray.io/cluster": NAME}, False),
         ("batch.example/v1", "Job", {"jobset.sigs.k8s.io/jobset-name": NAME}, False),
         ("apps.example/v1", "StatefulSet", {"leaderworkerset.sigs.k8s.io/name": NAME}, False),
     ],

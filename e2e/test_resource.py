@@ -31,6 +31,14 @@ BAD_SPECS = [
     ({"sidecar": {"arena": "8Mi"}}, "at least 32Mi"),
     ({"serving": {"replicas": 2}}, "tokenSecret"),
     ({"retention": {"keepLast": 0}}, "greater than or equal to 1"),
+    ({"storage": {"uri": "az://container/run"}}, "needs account"),
+    ({"storage": {"uri": "gs://bucket/run", "s3": {"checksum": "md5"}}}, "go with uri"),
+    ({"storage": S3 | {"s3": {"encryption": "AES256", "kmsKeyId": "key"}}}, "goes with"),
+    ({"retention": {"keepBest": 3}}, "keepBest and by go together"),
+    ({"merge": {"mounts": [{"mountPath": "/usr/lib", "secret": "x"}]}}, "does not use"),
+    ({"merge": {"mounts": [{"mountPath": "/x/../usr", "secret": "x"}]}}, "does not use"),
+    ({"merge": {"mounts": [{"mountPath": "/keys"}]}}, "set one of secret"),
+    ({"serving": {"tokenSecret": "x", "step": "-1"}}, "a step's number, or a tag"),
     ({"sidecar": {"image": "mine"}}, 'unknown field "image"'),
 ]
 
@@ -42,6 +50,8 @@ def test_a_bad_resource_is_refused_with_what_to_write(space):
     with pytest.raises(CommandError, match="at most 63 characters"):
         space.apply(checkpoint(S3, name="x" * 64))
 
+    for good in ({"uri": "gs://bucket/run"}, {"uri": "az://container/run", "account": "team"}):
+        space.apply(checkpoint(good, initFrom=good["uri"] + "0"), dry_run=True)
     assert space.apply(checkpoint(S3))["spec"]["recovery"]["maxRestarts"] == 100
     space.kubectl("wait", "--for=condition=Ready", f"deltacheckpoint/{NAME}")
     with pytest.raises(CommandError, match="storage is immutable"):

@@ -11,10 +11,12 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
+print(f"process began at {time.time():.3f}")  # Before the imports that take most of a start.
 
-import deltadeck
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+import deltadeck  # noqa: E402
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROWS, WIDTH = int(os.environ.get("ROWS", 4000)), 16
@@ -38,7 +40,11 @@ def train_one_step() -> bool:
     state["table"][ids] -= 0.1 * gradient / state["squares"][ids, None].sqrt()
     message = torch.cat([(errors * rows).mean(dim=0), torch.tensor([Path("/tmp/finish").exists()])])
     if RANKS > 1:
-        dist.all_reduce(message)
+        try:
+            dist.all_reduce(message)
+        except RuntimeError:
+            time.sleep(3600 if "HANG" in os.environ else 0)
+            raise
     state["shared"] -= 0.001 * message[:-1]
     return bool(message[-1])
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from e2e.cluster import tools
 from e2e.cluster.commands import Word, run, wait_for
+from e2e.cluster.images import Image
 
 
 class Cluster(ABC):
@@ -17,6 +18,10 @@ class Cluster(ABC):
     @abstractmethod
     def start(self) -> None:
         """Starts the control plane and node 1, with the images loaded."""
+
+    @abstractmethod
+    def load_images(self, images: list[Image]) -> None:
+        """Builds images and loads them into the running nodes."""
 
     @abstractmethod
     def stop(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from e2e.cluster import tools
 from e2e.cluster.base import Cluster
 from e2e.cluster.commands import Word, run
-from e2e.cluster.images import IMAGES
+from e2e.cluster.images import IMAGES, Image
 
 
 class KindCluster(Cluster):
@@ -22,11 +22,14 @@ class KindCluster(Cluster):
             raise RuntimeError("a Docker engine runs here, so the tests use kind: put it on PATH")
         tools.fetch_clients()
         self._kind("create", "cluster", "--config", Path(__file__).with_name("kind.yaml"))
-        for image in IMAGES:
-            run("docker", "build", "--file", image.dockerfile, "--tag", image.tag, image.context)
-            self._kind("load", "docker-image", image.tag)
+        self.load_images(IMAGES)
         self.kubectl("taint", "node", self.node_name(1), "node-role.kubernetes.io/control-plane-")
         self.start_node(1)
+
+    def load_images(self, images: list[Image]) -> None:
+        for image in images:
+            run("docker", "build", "--file", image.dockerfile, "--tag", image.tag, image.context)
+            self._kind("load", "docker-image", image.tag)
 
     def stop(self) -> None:
         if self.kubeconfig.exists():

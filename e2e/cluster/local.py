@@ -25,11 +25,11 @@ class LocalCluster(Cluster):
         tools.fetch_servers()
         start_control_plane(self, self._hub)
         self.power_on(1)
-        self.load_images()
+        self.load_images(IMAGES)
         self.start_node(1)
 
-    def load_images(self, images: list[Image] = IMAGES) -> None:
-        """Builds images and loads them into the running nodes. The archives serve later nodes."""
+    def load_images(self, images: list[Image]) -> None:
+        """The archives that this leaves serve nodes that start later."""
         box = self._boxes["builder"]
         box.start()
         buildah = Buildah(box, self.state)

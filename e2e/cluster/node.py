@@ -81,6 +81,9 @@ def start_node(cluster: Cluster, hub: Box, box: Box, number: int, images: list[P
         "oomScoreAdj": 0,
         "volumePluginDir": "/var/lib/flex",
     }
+    if number == 2:  # Here a container that keeps crashing is restarted with next to no backoff.
+        kubelet["featureGates"] = {"KubeletCrashLoopBackOffMax": True}
+        kubelet["crashLoopBackOff"] = {"maxContainerRestartPeriod": "1s"}
     credentials = f"--kubeconfig={cluster.kubeconfig}"
     settings = box.write("kubelet.json", json.dumps(kubelet))
     box.spawn("kubelet", credentials, f"--config={settings}", f"--node-ip=10.200.0.1{number}")

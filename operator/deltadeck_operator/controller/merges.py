@@ -149,9 +149,10 @@ def _reason(observed: Observed, status: Status) -> Reason | None:
     elif now < last + timedelta(seconds=seconds(observed.resource.spec.merge.min_interval)):
         return None
     # What a sidecar said of a checkpoint older than the last merge may no longer hold.
-    elif (observed.store.merge_due and (
-        record.failures or (observed.store.last_time or 0) > last.timestamp()
-    )) or (record.blind_since and now >= max(last, record.blind_since) + _BLIND_INTERVAL):
+    elif (
+        observed.store.merge_due
+        and (record.failures or (observed.store.last_time or 0) > last.timestamp())
+    ) or (record.blind_since and now >= max(last, record.blind_since) + _BLIND_INTERVAL):
         return Reason.DUE
     if record.collect_after and now >= record.collect_after and not stalled(status):
         return Reason.COLLECT

@@ -96,7 +96,7 @@ class _Pass:
         self._hear_sidecars()
         self._roll_back()
         self._follow_restart()
-        if record.finished_owner not in map(_owner, self.members):
+        if record.finished_owner not in set(map(_owner, self.members)):
             record.finished_owner = None
         return self.events + stops.gather_reports(self.status, self.pods)
 
@@ -143,7 +143,7 @@ class _Pass:
         failed = [pod for pod in self.members if pod.uid in failures]
         group = [pod for pod in self.members if not workloads.is_outgoing(pod, record.revision)]
         launcher_restarts = any(map(workloads.restarts_its_own_group, group))
-        abandoned = record.finished_owner in map(_owner, failed) and not launcher_restarts
+        abandoned = record.finished_owner in set(map(_owner, failed)) and not launcher_restarts
         since = record.restarting_since
         if since and not all(in_place.in_sympathy(f.crash, since) for f in failures.values()):
             self.events += budget.count_restart(self.status)
