@@ -34,7 +34,8 @@ spec:
         deltadeck.io/checkpoint: dlrm
     spec:
       subdomain: dlrm
-      restartPolicy: Never
+      # After a crash the trainers restart inside their pods.
+      restartPolicy: OnFailure
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}

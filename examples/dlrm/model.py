@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 _DIMENSIONS = 16
 
 
-def build() -> tuple[DistributedModelParallel, CombinedOptimizer]:
+def build(device: torch.device = CPU) -> tuple[DistributedModelParallel, CombinedOptimizer]:
     # The order of a floating-point sum depends on how many threads share it.
     torch.set_num_threads(1)
     torch.manual_seed(dist.get_rank())
@@ -36,10 +36,10 @@ def build() -> tuple[DistributedModelParallel, CombinedOptimizer]:
         {"optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "learning_rate": 0.05}
     )
     shardings = {c.name: _sharding(number, c.num_embeddings) for number, c in enumerate(configs)}
-    plan = plans.construct_module_sharding_plan(tables, shardings, sharder, device_type="cpu")
+    plan = plans.construct_module_sharding_plan(tables, shardings, sharder, device_type=device.type)
     model = DistributedModelParallel(
         dlrm,
-        device=CPU,
+        device=device,
         plan=ShardingPlan({"model.sparse_arch.embedding_bag_collection": plan}),
         sharders=[sharder],
     )
@@ -74,6 +74,6 @@ def _local_rows(value: Any, name: str) -> Iterator[tuple[tuple[str, int], bytes]
             yield from _local_rows(item, f"{name}.{key}")
     elif isinstance(value, ShardedTensor):
         for shard in value.local_shards():
-            yield (name, shard.metadata.shard_offsets[0]), shard.tensor.numpy().tobytes()
+            yield (name, shard.metadata.shard_offsets[0]), shard.tensor.cpu().numpy().tobytes()
     else:
-        yield (name, 0), value.detach().numpy().tobytes()
+        yield (name, 0), value.detach().cpu().numpy().tobytes()

@@ -7,9 +7,10 @@ import time
 import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from clicks import BATCH_SIZE, BadClicks, CriteoClicks, GeneratedClicks
-from model import CPU, build, digest
+from model import build, digest
 from torchrec.distributed import TrainPipelineSparseDist
 
 import deltadeck
@@ -17,11 +18,11 @@ import deltadeck
 REPORT_EVERY = 100
 
 
-def train(args: argparse.Namespace) -> None:
+def train(args: argparse.Namespace, device: torch.device) -> None:
     place = dist.get_rank(), dist.get_world_size()
     clicks = CriteoClicks(args.criteo_file, *place) if args.criteo_file else GeneratedClicks(*place)
-    model, optimizer = build()
-    pipeline = TrainPipelineSparseDist(model, optimizer, CPU)
+    model, optimizer = build(device)
+    pipeline = TrainPipelineSparseDist(model, optimizer, device)
 
     def train_one_step(step: int) -> None:
         loss, _, _ = pipeline.progress(clicks)
@@ -49,15 +50,21 @@ def say(line: str) -> None:
     print(line + "\n", end="", flush=True)  # In one write, since ranks may share the output.
 
 
-def join_ranks() -> None:
+def join_ranks(kind: str) -> torch.device:
+    """Returns this rank's device."""
+    device, backend = torch.device("cpu"), "gloo"
+    if kind == "cuda":
+        device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
+        torch.cuda.set_device(device)
     if "RANK" in os.environ:
         store, rank, count = next(dist.rendezvous("env://"))
         if os.environ.get("GROUP_WORLD_SIZE") == "1":
             # torchrun keeps its store over a restart, and gloo would dial the dead ranks in it.
             store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=count)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
     else:
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return device
 
 
 def parse_args() -> argparse.Namespace:
@@ -65,6 +72,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("criteo_file", type=Path, nargs="?", help="clicks in Criteo's TSV format; else generated")
     add("--steps", type=int, required=True, help=f"batches of {BATCH_SIZE} to train on, in all")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU for each rank")
     add("--uri", help="a folder or s3://bucket/prefix; in a pod the resource gives it")
     add("--every", help="steps or time between checkpoints, as 100 or 30s")
     add("--step-delay", type=float, default=0.0, metavar="SECONDS", help="pause after each step")
@@ -76,15 +84,17 @@ def parse_args() -> argparse.Namespace:
         parser.error("--steps and --step-delay take a number from 0 up")
     if args.no_checkpoints and (args.uri or args.every):
         parser.error("--no-checkpoints leaves no use for --uri or --every")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and a build of torch for it")
     return args
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="torch")  # What torch thinks of TorchRec's calls.
     arguments = parse_args()
-    join_ranks()
+    own_device = join_ranks(arguments.device)
     try:
-        train(arguments)
+        train(arguments, own_device)
     except (deltadeck.DeltaDeckError, BadClicks) as error:
         sys.exit(f"error: {error}")
     dist.destroy_process_group()
