@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from functools import lru_cache
 from typing import NamedTuple
 
 import xxhash
@@ -131,6 +132,7 @@ def point_in(match: re.Match[str]) -> Point:
     return Point(int(match["timeline"]), int(match["seq"]))
 
 
+@lru_cache(maxsize=4096)
 def point_of(object_key: str) -> Point:
     """The checkpoint that a data object was written for."""
     return Point(int(object_key[8:16]), int(object_key[17:29]))

@@ -5,29 +5,31 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from deltadeck.errors import Damaged
 from deltadeck.store.format import keys
-from deltadeck.store.format.geometry import BLOCK_BYTES, DTYPES, Box, whole_box
+from deltadeck.store.format.geometry import BLOCK_BYTES, DTYPES, RANGE_BLOCKS, Box, whole_box
 from deltadeck.store.format.records import Chunk, Shard
 
 
 def blocks(box: Box, chunk: Chunk) -> range:
     """The blocks that a chunk spans, less those that the shard has lost by shrinking."""
-    if chunk.start >= box.rows:
+    return _span(chunk, box.rows, box.block_rows)
+
+
+def _span(chunk: Chunk, rows: int, block_rows: int) -> range:
+    if chunk.start >= rows:
         return range(0)
-    return range(
-        chunk.start // box.block_rows, (min(chunk.stop, box.rows) - 1) // box.block_rows + 1
-    )
+    return range(chunk.start // block_rows, (min(chunk.stop, rows) - 1) // block_rows + 1)
 
 
 def visible(box: Box, chunks: list[Chunk]) -> list[Chunk]:
     """The chunks, less those that later whole blocks hide."""
     covered: set[int] = set()
-    kept = []
+    kept, rows, block_rows = [], box.rows, box.block_rows
     for chunk in reversed(chunks):
-        spanned = blocks(box, chunk)
+        spanned = _span(chunk, rows, block_rows)
         if not covered.issuperset(spanned):
             kept.append(chunk)
             if not chunk.sparse:
@@ -69,8 +71,21 @@ def _check(shard: Shard, below: list[Chunk], source: str) -> None:
     if not _within(box, shard.shape, shard.dtype):
         raise Damaged(f"{source} gives {shard.name} an impossible shape")
     place = (below[0].object, below[0].offset) if below else ("", 0)
+    width, block_rows = box.width, box.block_rows
+    range_rows = block_rows * RANGE_BLOCKS
     for chunk in shard.chunks:
-        if not (_fits(chunk, box) and place < (place := (chunk.object, chunk.offset))):
+        # One that was written before its shard grew or shrank need not end where that does.
+        key, offset, start, stop, count, sparse = astuple(chunk)
+        if not (
+            0 < count * width <= BLOCK_BYTES
+            and start % block_rows == 0
+            and count <= stop - start
+            and (
+                start // range_rows == (stop - 1) // range_rows if sparse else count == stop - start
+            )
+            and _is_object(key)
+            and place < (place := (key, offset))
+        ):
             raise Damaged(f"{source} gives {shard.name} an impossible chunk")
 
 
@@ -84,18 +99,6 @@ def whole_of(shape: tuple[int, ...], dtype: str) -> Box:
 def _within(box: Box, shape: tuple[int, ...], dtype: str) -> bool:
     whole = whole_of(shape, dtype)
     return min(box) >= 0 and whole.overlap(box) == box and whole.size < 1 << 62
-
-
-def _fits(chunk: Chunk, box: Box) -> bool:
-    """A chunk that was written before its shard grew or shrank need not end where that does."""
-    rows = chunk.stop - chunk.start
-    if not (_is_object(chunk.object) and chunk.count <= rows):
-        return False
-    if not 0 < chunk.count * box.width <= BLOCK_BYTES or chunk.start % box.block_rows:
-        return False
-    if chunk.sparse:
-        return chunk.start // box.range_rows == (chunk.stop - 1) // box.range_rows
-    return chunk.count == rows
 
 
 _is_object = lru_cache(maxsize=1024)(keys.OBJECT.fullmatch)
