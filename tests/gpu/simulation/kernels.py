@@ -2,6 +2,8 @@
 
 import inspect
 import threading
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -15,7 +17,10 @@ _one_at_a_time = threading.RLock()
 
 def install(machine, patch):
     run, patch_language = interpreter.InterpretedFunction.run, interpreter._patch_lang
-    patched = {}
+    patched, look_up = {}, cache(interpreter._get_np_dtype)
+
+    def numpy_dtype(kind):
+        return np.dtype(np.uint64) if kind.scalar.is_ptr() else look_up(kind.scalar)
 
     def launch(kernel, *args, grid, warmup, **kwargs):
         index = machine.index()  # Triton uses the current device, wherever the arguments are.
@@ -43,9 +48,12 @@ def install(machine, patch):
         return patched[function.__module__]
 
     patch.setattr(interpreter.InterpretedFunction, "run", launch)
-    # These two only make the interpreter faster.
+    # These only make the interpreter faster.
     patch.setattr(interpreter, "_patch_lang", patch_language_once)
     patch.setattr(interpreter, "np_umulhi_u64", _high_product)
+    patch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+    builder = interpreter.interpreter_builder  # It drops its overflow checks' results anyway.
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 def _specialized(kernel, name, value):
