@@ -88,7 +88,7 @@ class Twins:
 
 
 def test_the_trial_at_start_up_covers_every_layout():
-    numbers = [choose_layout(width, group, width & 15)[0] for width, group in trial.SHAPES]
+    numbers = [choose_layout(width, group, width & 15, 128)[0] for width, group in trial.SHAPES]
     assert numbers == list(range(len(LAYOUTS)))
 
 

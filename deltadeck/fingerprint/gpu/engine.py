@@ -213,7 +213,9 @@ def _tracker_bytes(units: int) -> int:
 
 def _describe(shard: Rows, own: tuple[int, ...], totals: int) -> bytes:
     tracker, address, stride = shard.tracker, shard.matrix.data_ptr(), shard.matrix.stride(0)
-    layout = choose_layout(tracker.box.width, tracker.group, (address | stride) & 15)
+    layout = choose_layout(
+        tracker.box.width, tracker.group, (address | stride) & 15, kernels.THREADS
+    )
     return _DESCRIPTOR.pack(*tracker.fixed, address, stride, *own, *layout, totals)
 
 

@@ -44,7 +44,7 @@ class Launch:
 
 
 @lru_cache(maxsize=4096)
-def choose_layout(width: int, group: int, misalignment: int) -> tuple[int, int]:
+def choose_layout(width: int, group: int, misalignment: int, threads: int) -> tuple[int, int]:
     """The number of a shard's layout, and how many of its units one program takes.
 
     `misalignment` holds the low four bits of the shard's address and stride, or-ed together.
@@ -56,7 +56,7 @@ def choose_layout(width: int, group: int, misalignment: int) -> tuple[int, int]:
         and width in layout.widths
         and not (width | misalignment) % layout.load_bytes
     )
-    tile = kernels.THREADS // layout.lanes
+    tile = threads // layout.lanes
     return number, tile * max(_SPAN_BYTES // (tile * group * max(width, 1)), 1)
 
 

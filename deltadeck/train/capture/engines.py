@@ -1,5 +1,6 @@
 """One engine for each device that holds state, and the order in which the devices are read."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -141,10 +142,21 @@ def _expected_pieces(adapters: Iterable[Adapter]) -> Iterator[Piece]:
         with suppress(StateError):  # A lazy module has no tensors yet. A checkpoint reports others.
             yield from Snapshot({"state": adapter.peek()}).all_pieces()
             if isinstance(adapter.target, torch.optim.Optimizer):
-                yield from _future_state(adapter.target)
+                for optimizer in _plain_optimizers(adapter.target):
+                    yield from _future_state(optimizer)
+
+
+def _plain_optimizers(optimizer: torch.optim.Optimizer) -> Iterable[torch.optim.Optimizer]:
+    """Those within TorchRec's wrappers. Its fused optimizers have their state from the start."""
+    if "torchrec" not in sys.modules:
+        return [optimizer]
+    from deltadeck.train.integrations.torchrec.optimizers import is_plain, parts
+
+    return filter(is_plain, parts(optimizer))
 
 
 def _future_state(optimizer: torch.optim.Optimizer) -> Iterator[Piece]:
+    """A guess for an optimizer that has not stepped yet: all but SGD are taken to be like Adam."""
     for group in optimizer.param_groups:
         if isinstance(optimizer, torch.optim.SGD):
             tensors = int(bool(group["momentum"]))

@@ -14,8 +14,11 @@ from tests.gpu.simulation.machine import Machine
 
 
 @contextmanager
-def simulate(**options):
-    """Give this thread, and those that start meanwhile, the GPUs of a new `Machine`."""
+def simulate(threads=None, **options):
+    """Give this thread, and those that start meanwhile, the GPUs of a new `Machine`.
+
+    With more `threads` for each program, the interpreter gets through large tensors sooner.
+    """
     machine, run_thread = Machine(**options), threading.Thread._bootstrap_inner
 
     def run_on_machine(thread):
@@ -25,6 +28,8 @@ def simulate(**options):
     with pytest.MonkeyPatch.context() as patch:
         for part in (cuda_api, kernels, tensors):
             part.install(machine, patch)
+        if threads:
+            patch.setattr("deltadeck.fingerprint.gpu.kernels.THREADS", threads)
         patch.setattr(threading.Thread, "_bootstrap_inner", run_on_machine)
         with tensors.modes(machine):
             yield machine
