@@ -165,10 +165,10 @@ def install(machine, patch):
         "is_initialized": lambda: bool(machine.contexts),
         "manual_seed_all": lambda seed: [g.manual_seed(seed) for g in machine.generators],
         "mem_get_info": lambda device=None: (
-            machine.memory - machine.used[machine.index(device)],
+            machine.memory - machine.in_use(machine.index(device)),
             machine.memory,
         ),
-        "memory_allocated": lambda device=None: machine.used[machine.index(device)],
+        "memory_allocated": lambda device=None: machine.in_use(machine.index(device)),
         "set_device": set_device,
         "set_rng_state": lambda state, device=None: generator(device).set_state(state),
         "set_stream": set_stream,

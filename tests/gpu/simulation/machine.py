@@ -1,5 +1,6 @@
 """The state of the simulated GPUs: contexts, memory, streams, and counts of what was asked."""
 
+import gc
 import threading
 import time
 import weakref
@@ -39,7 +40,7 @@ class _ThreadState(threading.local):
 class Machine:
     def __init__(self, gpus=4, memory=8 << 30):
         self.gpus, self.memory = gpus, memory
-        self.used, self.peak = [0] * gpus, [0] * gpus
+        self.used = [0] * gpus
         self.contexts = set()
         """The GPUs on which the process has opened a context."""
         self.counts = Counter()
@@ -109,11 +110,16 @@ class Machine:
         self.count("downloads")
         stream.queue.put(work)
 
+    def in_use(self, index):
+        gc.collect()  # The interpreter leaves a launch's arguments in reference cycles.
+        return self.used[index]
+
     def allocate(self, storage, index):
         """Put host memory on a GPU, within that GPU's capacity."""
         size = storage.nbytes()
         with self._lock:
-            if self.used[index] + size > self.memory:
+            limit = self.memory - size
+            if self.used[index] > limit and self.in_use(index) > limit:
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes")
             self._add(index, size)
         self.contexts.add(index)
@@ -139,4 +145,3 @@ class Machine:
     def _add(self, index, size):
         with self._lock:
             self.used[index] += size
-            self.peak[index] = max(self.peak[index], self.used[index])

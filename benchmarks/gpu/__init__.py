@@ -1,0 +1,1 @@
+"""What `make gpu` runs: the checks and timings that need a real GPU."""

@@ -1,0 +1,66 @@
+"""FBGEMM's kernels run on the CPU here, where they keep their queues but have no cache."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+from benchmarks.gpu import uvm
+from deltadeck.train.integrations.torchrec import kernels, marks
+
+GPU = torch.device("cuda", 3)
+
+
+def test_a_rollback_forgets_the_batch_that_was_prefetched(tmp_path, monkeypatch, capsys):
+    """Each forward pass must take the cache slots of its own batch off the kernel's queue."""
+    kind, checked = kernels.SplitTableBatchedEmbeddingBagsCodegen, []
+    forward, progress = kind.forward, uvm.PrefetchTrainPipelineSparseDist.progress
+
+    def prefetch_as_a_gpu_does(pipeline, batches):
+        loss = progress(pipeline, batches)
+        for kernel in kernels.fused_kernels(pipeline._model):
+            kernel.timesteps_prefetched[:] = [kernel.timestep]
+            kernel.lxu_cache_locations_list[:] = [pipeline.batches[0].features.values().int()]
+            kernel.lxu_cache_locking_counter = torch.ones(1, 32, dtype=torch.int32)
+        return loss
+
+    def check_queue(kernel, indices, *args, **kwargs):
+        for locations in kernel.lxu_cache_locations_list:
+            checked.append(torch.equal(locations, indices.int()))
+        assert len(kernel.timesteps_prefetched) <= 1
+        assert kernel.lxu_cache_locations_list or not kernel.lxu_cache_locking_counter.any()
+        return forward(kernel, indices, *args, **kwargs)
+
+    monkeypatch.setattr(uvm.PrefetchTrainPipelineSparseDist, "progress", prefetch_as_a_gpu_does)
+    monkeypatch.setattr(kind, "forward", check_queue)
+    uvm.run(torch.device("cpu"), tmp_path)
+    assert checked and all(checked)
+    assert capsys.readouterr().out.count("bit for bit") == 2
+
+
+@pytest.mark.parametrize("sizes", [None, [[1], [3], [2]]])
+def test_marking_a_batch_never_blocks_the_host(gpu, monkeypatch, sizes):
+    weights, hooks = [gpu.managed((rows, 4), device=GPU) for rows in (10, 20)], []
+    kernel = torch.nn.Module()
+    vars(kernel).update(
+        embedding_specs=[(10, 4), (20, 4)],
+        feature_table_map=[0, 1, 0],
+        current_device=GPU,
+        optimizer=EmbOptimType.EXACT_SGD,
+        split_embedding_weights=lambda: weights,
+        split_optimizer_states=lambda: [],
+    )
+    monkeypatch.setattr(marks, "fused_kernels", lambda model: [kernel])
+    monkeypatch.setattr(marks, "on_update", lambda kernel, mark: hooks.append(mark) or ExitStack())
+    tables = list(marks.watch_kernels(torch.nn.Module(), ExitStack()))
+    assert gpu.used[3] < 30  # The flags are beside the tables.
+
+    indices = torch.tensor([3, 4, 15, 16, 17, 9], device=GPU)
+    offsets = [0, 2, 2, 3, 5, 6, 6] if sizes else [0, 0, 2, 3, 5, 5, 6]
+    offsets = torch.tensor(offsets, device=GPU)
+    with gpu.counting() as counts:
+        hooks[0](indices, offsets, batch_size_per_feature_per_rank=sizes)
+    assert counts["syncs"] == 0
+    marked = [table.flags.nonzero()[:, 0].tolist() for table in tables]
+    assert marked == [[0, 3, 4, 9], [0, 15, 16, 17]]
