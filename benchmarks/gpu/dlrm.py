@@ -12,7 +12,7 @@ PROGRAM = Path(__file__).parents[2] / "examples" / "dlrm" / "train.py"
 
 
 def run(device, folder, every=20):
-    uri = str(folder / "store")
+    uri = str(folder)
 
     def command(steps):
         options = "--device", device.type, "--uri", uri, "--every", every, "--steps", steps

@@ -21,6 +21,8 @@ _TENSORS_A_LAUNCH = 110
 class _Placement(threading.local):
     index = None
     """Where the call in progress was told to put its result."""
+    hidden = False
+    """True inside `torch.nn.functional`, whose own calls `_Calls` does not see."""
 
 
 _placement = _Placement()
@@ -52,7 +54,7 @@ def install(machine, patch):
         real = getattr(torch._C.TensorBase, name)
 
         def get(tensor):
-            index = gpu_of(tensor)
+            index = None if _placement.hidden else gpu_of(tensor)
             return real.__get__(tensor) if index is None else on_gpu(index)
 
         patch.setattr(torch.Tensor, name, property(get), raising=False)
@@ -69,12 +71,13 @@ def modes(machine):
 
 
 @contextmanager
-def _placing(index):
-    before, _placement.index = _placement.index, index
+def _placing(index, hidden=False):
+    before = _placement.index, _placement.hidden
+    _placement.index, _placement.hidden = index, hidden
     try:
         yield
     finally:
-        _placement.index = before
+        _placement.index, _placement.hidden = before
 
 
 class _Calls(TorchFunctionMode):
@@ -88,6 +91,10 @@ class _Calls(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if handler := getattr(self, f"_{name.strip('_')}_call", None):
             return handler(func, *args, **kwargs)
+        if getattr(func, "__module__", "") == "torch.nn.functional":
+            places = (gpu_of(x) for x in args if isinstance(x, torch.Tensor))
+            with _placing(next((p for p in places if p is not None), None), hidden=True):
+                return func(*args, **kwargs)
         pin = kwargs.get("pin_memory") and kwargs.pop("pin_memory")
         index = None if name in ("device", "_parse_to") else self._index(kwargs.get("device"))
         if index is not None:
