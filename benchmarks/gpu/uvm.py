@@ -55,7 +55,7 @@ class Batches:
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        config = EmbeddingBagConfig(ROWS, 32, "items", feature_names=["item"])
+        config = EmbeddingBagConfig(ROWS, 32, "goods", feature_names=["item"])
         self.tables = EmbeddingBagCollection([config], device=torch.device("meta"))
 
     def forward(self, batch):
@@ -70,7 +70,7 @@ def build(device):
         options |= {"cache_load_factor": 0.1, "prefetch_pipeline": True}
         kernel = "fused_uvm_caching"
     model, sharder = Model(), EmbeddingBagCollectionSharder(options)
-    shardings = {"items": plans.table_wise(0, compute_kernel=kernel)}
+    shardings = {"goods": plans.table_wise(0, compute_kernel=kernel)}
     plan = plans.construct_module_sharding_plan(
         model.tables, shardings, sharder, local_size=1, world_size=1, device_type=device.type
     )

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def all_modules(root: nn.Module) -> Iterator[nn.Module]:
-    """Each module once, with those that a sharded module hides from `modules()`."""
+    """Yield each module once, with those that a sharded module hides from `modules()`."""
     seen, stack = set(), [root]
     while stack:
         module = stack.pop()
@@ -27,7 +27,7 @@ def fused_kernels(root: nn.Module) -> list[Any]:
 
 
 def on_update(kernel: nn.Module, call: Callable[..., None]) -> RemovableHandle:
-    """Call this with a forward pass's arguments as the backward pass, which writes, reaches it."""
+    """Pass each forward pass's arguments to `call`, just before its backward pass writes rows."""
 
     def after_forward(_: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> None:
         if output.requires_grad:

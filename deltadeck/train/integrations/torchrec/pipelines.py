@@ -1,7 +1,7 @@
-"""Train pipelines read batches ahead. A checkpoint holds the position before those.
+"""Train pipelines read batches ahead, and a checkpoint must hold the data's position before them.
 
 A pipeline is no part of the state, and neither the model nor the loader knows of it. So the one
-method by which pipelines fetch is wrapped, to note what each fetch does to the state.
+method by which pipelines fetch a batch is wrapped, to note what each fetch does to the state.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +20,13 @@ from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Dict, Node, Table
 from deltadeck.train.integrations.torchrec.kernels import fused_kernels, reset_caches
 from deltadeck.train.state import tree
-from deltadeck.train.state.adapters import Adapter, LoaderAdapter, RngAdapter
+from deltadeck.train.state.adapters import (
+    Adapter,
+    DictAdapter,
+    GeneratorAdapter,
+    LoaderAdapter,
+    RngAdapter,
+)
 
 _COPIED_BYTES = 1 << 20
 """A larger tensor is taken to change only by being replaced."""
@@ -33,16 +39,18 @@ Tensors = dict[str, torch.Tensor]
 
 
 class _Fetch(NamedTuple):
+    """One request of a pipeline for a batch."""
+
     got_batch: bool
     generators: Any
-    """The state of the global generators before it."""
+    """The state of the global generators before the fetch."""
     changes: dict[str, tuple[Node, Node]]
-    """The members that it changed, before and after."""
+    """The state's members that the fetch changed, each before and after."""
     tensors: Tensors
 
 
 class ReadAhead(RngAdapter):
-    """The generators, and how they stood at each fetch that a resumed pipeline will make again."""
+    """Saves the global generators, and their state at each fetch that a resumed run repeats."""
 
     def __init__(self, adapters: Mapping[str, Adapter]) -> None:
         super().__init__(None)
@@ -68,6 +76,7 @@ class ReadAhead(RngAdapter):
         super().load(value)
 
     def amend(self, values: dict[str, Any]) -> None:
+        """Take the fetches of batches that are not trained yet out of the saved values."""
         for fetch in reversed(self._untrained()):
             for name, (before, after) in fetch.changes.items():
                 tensors = dict(fetch.tensors)
@@ -76,6 +85,7 @@ class ReadAhead(RngAdapter):
                 values[name] = _thaw(before, tensors)
 
     def fetch(self, pipeline: Any, next_batch: Callable[[], Any]) -> Any:
+        """Get a pipeline its next batch, and note what that changed."""
         if pipeline not in self._fetches and self._restored and _in_flight(pipeline):
             raise StateError(_UNSEEN)
         fetches = _since_last_trained(self._fetches.get(pipeline, []), _in_flight(pipeline))
@@ -98,7 +108,7 @@ class ReadAhead(RngAdapter):
         return batch
 
     def refuse(self, pipeline: Any, next_batch: Callable[[], Any]) -> Any:
-        """For a pipeline that hands its batches on, so that it cannot tell which are trained."""
+        """Fetch for a pipeline that cannot tell which batches are trained, if no member changes."""
         before, batch = self._positions({}), next_batch()
         for name, position in self._positions({}).items():
             if position != before[name]:
@@ -168,7 +178,8 @@ def _since_last_trained(fetches: list[_Fetch], in_flight: int) -> list[_Fetch]:
 
 def _may_give_batches(adapter: Adapter) -> bool:
     bystanders = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
-    return type(adapter) in (Adapter, LoaderAdapter) and not isinstance(adapter.target, bystanders)
+    kinds = Adapter, DictAdapter, GeneratorAdapter, LoaderAdapter
+    return type(adapter) in kinds and not isinstance(adapter.target, bystanders)
 
 
 def _position(adapter: Adapter) -> Any:
@@ -178,7 +189,7 @@ def _position(adapter: Adapter) -> Any:
 
 
 def _freeze(value: Any, name: str, tensors: Tensors) -> Node:
-    """A tree that later changes to the value leave alone, and that compares by content."""
+    """Copy a value into a tree that later changes leave alone, and that compares by content."""
 
     def table(tensor: torch.Tensor, _: nodes.Path) -> Table:
         if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes <= _COPIED_BYTES:
