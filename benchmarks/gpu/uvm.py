@@ -1,6 +1,6 @@
 """A table in UVM behind a small cache, rolled back in mid-run under the prefetching pipeline.
 
-On a CPU, which has no such cache, the same pipeline runs over a plain fused table.
+A CPU has no such cache, so there the table is a plain fused one.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec.distributed.train_pipeline import train_pipelines
 
 from benchmarks.gpu import uvm
 from deltadeck.train.integrations.torchrec import kernels, marks
@@ -15,24 +16,29 @@ GPU = torch.device("cuda", 3)
 def test_a_rollback_forgets_the_batch_that_was_prefetched(tmp_path, monkeypatch, capsys):
     """Each forward pass must take the cache slots of its own batch off the kernel's queue."""
     kind, checked = kernels.SplitTableBatchedEmbeddingBagsCodegen, []
-    forward, progress = kind.forward, uvm.PrefetchTrainPipelineSparseDist.progress
+    forward = kind.forward
 
-    def prefetch_as_a_gpu_does(pipeline, batches):
-        loss = progress(pipeline, batches)
-        for kernel in kernels.fused_kernels(pipeline._model):
-            kernel.timesteps_prefetched[:] = [kernel.timestep]
-            kernel.lxu_cache_locations_list[:] = [pipeline.batches[0].features.values().int()]
-            kernel.lxu_cache_locking_counter = torch.ones(1, 32, dtype=torch.int32)
-        return loss
+    def prefetch(context, modules, *_):
+        """TorchRec's needs streams. This one queues a batch's ids in place of their slots."""
+        for module in modules:
+            name = module.forward._name
+            (features,) = batch = context.input_dist_tensors_requests.pop(name).wait()
+            context.module_input_post_prefetch[name] = batch
+            context.module_contexts_post_prefetch[name] = context.module_contexts.pop(name)
+            for kernel in kernels.fused_kernels(module):
+                kernel.timesteps_prefetched.append(kernel.timestep)
+                kernel.lxu_cache_locations_list.append(features.values().int())
+                kernel.lxu_cache_locking_counter = kernel.lxu_cache_locking_counter.sum() + 1
 
     def check_queue(kernel, indices, *args, **kwargs):
-        for locations in kernel.lxu_cache_locations_list:
-            checked.append(torch.equal(locations, indices.int()))
-        assert len(kernel.timesteps_prefetched) <= 1
-        assert kernel.lxu_cache_locations_list or not kernel.lxu_cache_locking_counter.any()
+        checked.append(
+            [slots.tolist() for slots in kernel.lxu_cache_locations_list] == [indices.tolist()]
+            and len(kernel.timesteps_prefetched) == kernel.lxu_cache_locking_counter == 1
+        )
+        kernel.lxu_cache_locking_counter -= 1
         return forward(kernel, indices, *args, **kwargs)
 
-    monkeypatch.setattr(uvm.PrefetchTrainPipelineSparseDist, "progress", prefetch_as_a_gpu_does)
+    monkeypatch.setattr(train_pipelines, "prefetch_embeddings", prefetch)
     monkeypatch.setattr(kind, "forward", check_queue)
     uvm.run(torch.device("cpu"), tmp_path)
     assert checked and all(checked)

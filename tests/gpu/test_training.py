@@ -40,7 +40,7 @@ def test_a_run_and_its_restore_use_only_the_models_gpu(gpu, folder_uri):
         ckpt.step()
     saved, state = deep_copy(state), build()
     gpu.generators[3].manual_seed(8)
-    with deltadeck.Checkpointer(state, folder_uri, read_only=True) as ckpt:
+    with deltadeck.Checkpointer(state, folder_uri) as ckpt:
         assert ckpt.restore() == 1
     assert_same(deep_copy(state), saved)
     assert gpu.contexts == {3}
