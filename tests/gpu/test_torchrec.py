@@ -55,7 +55,7 @@ def test_marking_a_batch_never_blocks_the_host(gpu, monkeypatch, sizes):
         current_device=GPU,
         optimizer=EmbOptimType.EXACT_SGD,
         split_embedding_weights=lambda: weights,
-        split_optimizer_states=lambda: [],
+        split_optimizer_states=list,
     )
     monkeypatch.setattr(marks, "fused_kernels", lambda model: [kernel])
     monkeypatch.setattr(marks, "on_update", lambda kernel, mark: hooks.append(mark) or ExitStack())
