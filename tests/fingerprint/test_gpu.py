@@ -50,7 +50,8 @@ class Twins:
         self.cpu, self.gpu = CpuEngine(1), GpuEngine(device)
         box = Box(2**33, count, 48 if group == 1 else 0, width)
         self.on_cpu = Rows(self.cpu.track(box, group), Span.of(self.host))
-        self.on_gpu = Rows(self.gpu.track(box, group), self.device)
+        span = Span(self.device.data_ptr(), margin + width, self.device)
+        self.on_gpu = Rows(self.gpu.track(box, group), span)
         self.tracker = self.on_gpu.tracker
 
     def change(self, rows):
@@ -70,7 +71,7 @@ class Twins:
         flags = None if only is None else np.isin(np.arange(len(self.host)), only)
         self.cpu.scan([Rows(self.on_cpu.tracker, self.on_cpu.matrix, flags, sample)])
         flags = None if only is None else torch.tensor(flags, device=self.device.device)
-        self.gpu.scan([Rows(self.tracker, self.device, flags, sample)])
+        self.gpu.scan([Rows(self.tracker, self.on_gpu.matrix, flags, sample)])
         self.agree()
         ours = self.on_cpu.tracker
         assert self.tracker.changed == ours.changed

@@ -27,7 +27,8 @@ def tried_engine(device: torch.device) -> GpuEngine:
         for width, group in SHAPES:
             box = Box(5, _ROWS, 0, width)
             matrix = random.integers(0, 256, (_ROWS, width), np.uint8)
-            ours.append(Rows(gpu.track(box, group), torch.from_numpy(matrix).to(device)))
+            tensor = torch.from_numpy(matrix).to(device)
+            ours.append(Rows(gpu.track(box, group), Span(tensor.data_ptr(), width, tensor)))
             theirs.append(Rows(cpu.track(box, group), Span.of(matrix)))
         agree = _scan_and_gather(gpu, ours) == _scan_and_gather(cpu, theirs)
     if not agree:
