@@ -3,8 +3,11 @@
 from deltadeck.errors import Damaged, DeltaDeckError
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.catalog.manifest import Manifest
 from deltadeck.store.catalog.tables import Tables
+from deltadeck.store.format import nodes
 from deltadeck.store.format.geometry import Box
+from deltadeck.store.format.index import join_trees
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
 from deltadeck.verify.digests import mismatch as mismatch
@@ -24,9 +27,19 @@ class Verifier:
         return [shard for identity, shard in shards.items() if identity not in self._whole]
 
     def verify(self, point: Point, advance: Advance = None) -> None:
+        _check_trees(self._catalog.manifest(point))
         shards = self.unverified(point)
         verify_shards(self._catalog.store, shards, advance)
         self._whole.update(map(_identity, shards))
+
+
+def _check_trees(manifest: Manifest) -> None:
+    """The state beside the rows must decode, and name only tables that are there."""
+    for name in manifest.layout.trees:
+        for data in manifest.trees(name):
+            for table, _ in nodes.tables_in(nodes.decode(join_trees({name: data})).get(name), ()):
+                if table.name not in manifest.layout.tables:
+                    raise Damaged(f"the checkpoint's state names {table.name}, which it lacks")
 
 
 def _identity(shard: Shard) -> tuple[Box, int, tuple[Chunk, ...]]:

@@ -5,9 +5,12 @@ Whatever hands rows to a user reads them through here.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 from more_itertools import consume
+from numpy.typing import NDArray
 
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import CpuEngine
@@ -18,7 +21,7 @@ from deltadeck.store.format.records import Shard
 from deltadeck.store.io import reader
 from deltadeck.store.io.sinks import ArraySink, Matrix
 from deltadeck.store.io.windows import windows
-from deltadeck.verify import digests
+from deltadeck.verify import digests, id_order
 
 Advance = Callable[[int], object] | None
 
@@ -60,11 +63,35 @@ def read_tables(
 def proved_ranges(
     store: Store, tables: Mapping[str, Sequence[Shard]], advance: Advance = None
 ) -> Iterator[tuple[str, Box, Matrix]]:
-    """Each range of whole tables in order, as `proved_regions` gives them."""
-    names = list(tables)
-    regions = [_whole(shards) for shards in tables.values()]
-    for number, box, matrix in proved_regions(store, regions, advance):
-        yield names[number], box, matrix
+    """Each range of whole tables in order, as `proved_regions` gives them. Id maps come sorted."""
+    by_name = {shards[0].name: shards for shards in tables.values()}
+    for prefix, run in groupby(tables, lambda key: id_order.map_prefix(tables[key][0].name)):
+        keys = list(run)
+        regions = [_whole(tables[key]) for key in keys]
+        if prefix is None:
+            for number, box, matrix in proved_regions(store, regions, advance):
+                yield keys[number], box, matrix
+            continue
+        if not by_name.keys() >= {prefix + id_order.IDS, prefix + id_order.ROWS}:
+            raise StateError(f"the tensors {prefix}_mch_* mean something only together; take all")
+        order = id_map_order(store, by_name[prefix + id_order.IDS], by_name[prefix + id_order.ROWS])
+        for key, (shards, box) in zip(keys, regions, strict=True):
+            matrix = read_whole(store, shards, advance)[order]
+            for part in map(box.range, range(box.ranges)):
+                yield key, part, matrix[part.row : part.row + part.rows]
+
+
+def id_map_order(store: Store, ids: Sequence[Shard], rows: Sequence[Shard]) -> NDArray[np.int64]:
+    """The indices that sort the columns of an id map, given the shards of its ids and its rows."""
+    columns = (read_whole(store, own).view(np.int64).reshape(-1) for own in (ids, rows))
+    return id_order.sorting(next(columns), next(columns), ids)
+
+
+def read_whole(store: Store, shards: Sequence[Shard], advance: Advance = None) -> Matrix:
+    box = box_of(shards)
+    matrix = np.empty((box.rows, box.width), np.uint8)
+    read_tables(store, [(shards, matrix)], advance)
+    return matrix
 
 
 def proved_regions(

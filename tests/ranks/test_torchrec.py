@@ -12,6 +12,7 @@ from torchrec.distributed.train_pipeline import (
     TrainPipelineSparseDist,
 )
 from torchrec.distributed.train_pipeline.pipeline_stage import PipelineStage
+from torchrec.optim import RowWiseAdagrad
 
 import deltadeck
 from deltadeck.train.integrations.torchrec.kernels import fused_kernels
@@ -53,14 +54,37 @@ def test_optimizer_state_that_another_plan_cannot_take_is_refused_by_name(on_ran
     ]
     for split, fused, dense in on_ranks(2, refusals, folder_uri, rowwise, others):
         assert "column_wise.momentum1 has 12,000 rows but step 2 has 6,000" in split
-        assert "data_parallel.momentum1" in fused
-        assert "table_wise.momentum1" in dense
+        assert "data_parallel.weight was trained by another optimizer" in fused
+        assert "table_wise.weight was trained by another optimizer" in dense
 
 
-def test_managed_collisions_refuse_another_world_size_by_name(outcomes, on_ranks, folder_uri):
-    on_ranks(2, resume, torchrec_jobs.managed_collisions, folder_uri, 2)
-    [rank] = outcomes(1, resume, torchrec_jobs.managed_collisions, folder_uri, 2)
-    assert "row_wise._mch_counts means something only in the 2 shard(s)" in str(rank.value)
+def rowwise_on_matrices(parameters):
+    return RowWiseAdagrad([parameter for parameter in parameters if parameter.dim() == 2])
+
+
+@pytest.mark.parametrize(
+    ("fused", "dense"),
+    [("EXACT_ADAGRAD", torch.optim.Adagrad), ("EXACT_ROWWISE_ADAGRAD", rowwise_on_matrices)],
+)
+def test_a_table_keeps_its_state_between_a_fused_optimizer_and_another(
+    on_ranks, folder_uri, fused, dense
+):
+    build = partial(tables, fused, dense=dense)
+    swapped = partial(build, plan={"data_parallel": "row_wise", "table_wise": "data_parallel"})
+    saved = on_ranks(2, resume, build, folder_uri, 4)[0][-1]
+    restored = on_ranks(2, resume, swapped, folder_uri, 5)[0][1]
+    was_dense, was_fused = (
+        f"optimizer.state.bags.embedding_bags.{name}.weight"
+        for name in ("data_parallel", "table_wise")
+    )
+    assert restored.pop(f"{was_fused}.step") == saved.pop(f"{was_dense}.step") == 4
+    for now, before in (
+        (f"{was_dense}.data_parallel.momentum1", f"{was_dense}.sum"),
+        (f"{was_fused}.sum", f"{was_fused}.table_wise.momentum1"),
+    ):
+        assert saved[before].any()
+        assert_same(restored.pop(now).flatten(), saved.pop(before).flatten())
+    assert_same(restored, saved)
 
 
 def rolled_back(uri):

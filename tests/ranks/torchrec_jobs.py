@@ -69,7 +69,7 @@ def _tables(collection, config, names, rows):
     return collection(configs, device=torch.device("meta"))
 
 
-def _job(module, sharders, shardings, env=None):
+def _job(module, sharders, shardings, env=None, dense_optimizer=torch.optim.Adam):
     plan = {
         path: plans.construct_module_sharding_plan(
             getattr(module, path), shardings[path], sharder, device_type="cpu"
@@ -78,8 +78,8 @@ def _job(module, sharders, shardings, env=None):
     }
     model = DistributedModelParallel(module, env, CPU, ShardingPlan(plan), list(sharders.values()))
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
-    adam = KeyedOptimizerWrapper(dense, torch.optim.Adam)
-    return model, CombinedOptimizer([model.fused_optimizer, adam])
+    keyed = KeyedOptimizerWrapper(dense, dense_optimizer)
+    return model, CombinedOptimizer([model.fused_optimizer, keyed])
 
 
 def _stepper(model, optimizer, ids):
@@ -91,7 +91,15 @@ def _stepper(model, optimizer, ids):
     return train
 
 
-def tables(fused="EXACT_ADAGRAD", names=SHARDINGS, plan=None, columns=2, rows=ROWS, dtensors=False):
+def tables(
+    fused="EXACT_ADAGRAD",
+    names=SHARDINGS,
+    plan=None,
+    columns=2,
+    rows=ROWS,
+    dtensors=False,
+    dense=torch.optim.Adam,
+):
     """Pooled and sequence tables, sharded as they are named unless `plan` says otherwise."""
     torch.manual_seed(dist.get_rank())
     options = {"optimizer": EmbOptimType[fused], "learning_rate": 0.1}
@@ -114,7 +122,7 @@ def tables(fused="EXACT_ADAGRAD", names=SHARDINGS, plan=None, columns=2, rows=RO
         },
     }
     env = ShardingEnv(dist.get_world_size(), dist.get_rank(), dist.group.WORLD, dtensors)
-    model, optimizer = _job(module, sharders, shardings, env)
+    model, optimizer = _job(module, sharders, shardings, env, dense)
     return Job({"model": model, "optimizer": optimizer}, _stepper(model, optimizer, rows))
 
 
@@ -149,13 +157,13 @@ def pipelined(kind=TrainPipelineSparseDist):
     return Job({**state, "data": loader}, lambda: pipeline.progress(batches).tolist())
 
 
-def managed_collisions():
-    """Far more ids than rows, and an eviction at every fourth step."""
+def managed_collisions(rows=24, ids=100, hash_size=2**63 - 1):
+    """By default far more ids than rows, and an eviction at every fourth step."""
     torch.manual_seed(dist.get_rank())
-    names, rows = ["row_wise"], 24
+    names = ["row_wise"]
     bags = _tables(torchrec.EmbeddingBagCollection, torchrec.EmbeddingBagConfig, names, rows)
     policy = mc_modules.DistanceLFU_EvictionPolicy()
-    mapping = mc_modules.MCHManagedCollisionModule(rows, CPU, policy, eviction_interval=4)
+    mapping = mc_modules.MCHManagedCollisionModule(rows, CPU, policy, 4, hash_size)
     collisions = mc_modules.ManagedCollisionCollection(
         {"row_wise": mapping}, bags.embedding_bag_configs()
     )
@@ -170,4 +178,4 @@ def managed_collisions():
         kernel.split_optimizer_states()[0][0][pruned_indices] = 0
 
     kernel.reset_embedding_weight_momentum = reset_momentum
-    return Job({"model": model, "optimizer": optimizer}, _stepper(model, optimizer, 100))
+    return Job({"model": model, "optimizer": optimizer}, _stepper(model, optimizer, ids))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import deltadeck
-from deltadeck.train.restore.warm_start import WarmStart
+from deltadeck import WarmStart
 from tests.exact import assert_same, deep_copy
 from tests.restore.stores import read, save
 from tests.train.models import Holder

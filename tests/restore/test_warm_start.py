@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import deltadeck
-from deltadeck.train.restore.warm_start import WarmStart
+from deltadeck import WarmStart
 from deltadeck.train.state.training_state import State
 from tests.exact import assert_same, deep_copy
 from tests.restore.stores import read, save

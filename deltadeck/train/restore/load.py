@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+from more_itertools import map_reduce
 from msgspec.structs import replace
 
 from deltadeck.errors import ConfigError, Damaged
@@ -16,7 +18,9 @@ from deltadeck.train.restore.patterns import check_patterns, matching
 from deltadeck.train.restore.source import Choice, Source, check_step
 from deltadeck.train.restore.values import read_tensors
 from deltadeck.train.state import tree
+from deltadeck.verify import id_order
 from deltadeck.verify.checkpoints import add_recovery_hint
+from deltadeck.verify.tables import id_map_order
 
 
 @collector_paused()
@@ -50,6 +54,11 @@ def _load(
     if patterns is not None:
         trees = _select(trees, patterns, source.step)
     tensors = read_tensors(store, source, trees, show=True)
+    for prefix, names in map_reduce(tensors, id_order.map_prefix).items():
+        if prefix:
+            columns = (source.shards(prefix + own) for own in (id_order.IDS, id_order.ROWS))
+            order = torch.from_numpy(id_map_order(store, *columns))
+            tensors |= {name: tensors[name][order] for name in names}
     return {
         name: tree.unflatten(node, lambda table: tensors[table.name], stand_ins=True)
         for name, node in trees.items()

@@ -1,15 +1,17 @@
 """Matches a checkpoint's tensors to the live state's, before any of them is written to."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from deltadeck.errors import StateError
 from deltadeck.store.catalog.tables import StoredTable
 from deltadeck.store.format import nodes
 from deltadeck.store.format.geometry import Box
-from deltadeck.store.format.nodes import HIDDEN, RNG, Node, Path, Table
+from deltadeck.store.format.nodes import HIDDEN, RNG, Dict, Node, Path, Table
 from deltadeck.store.format.records import Shard
 from deltadeck.train.restore import advice
 from deltadeck.train.restore.combine import prune
@@ -31,6 +33,28 @@ class LiveForm(NamedTuple):
         return cls(dtype_name(tensor, name), tuple(tensor.size()))
 
 
+@dataclass
+class Omitted:
+    """What a match leaves to others."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Live tensors that have their values by the time that they are handed over."""
+    entries: set[tuple[str, int | str]] = field(default_factory=set)
+    """Entries of optimizers' states, each by its optimizer and its key."""
+
+    def covers(self, path: Path) -> bool:
+        return bool(self.entries) and path[1:2] == ("state",) and path[:3:2] in self.entries
+
+    def remove_from(self, name: str, node: Node) -> Node:
+        """A member's tree, without the omitted entries."""
+        state = entries(node).get("state") if self.entries else None
+        if not (isinstance(node, Dict) and isinstance(state, Dict)):
+            return node
+        kept = {key: own for key, own in entries(state).items() if (name, key) not in self.entries}
+        fewer = replace(state, keys=list(kept), values=list(kept.values()))
+        return replace(node, values=[fewer if own is state else own for own in node.values])
+
+
 def peek(adapters: Mapping[str, Adapter]) -> Snapshot:
     return Snapshot({name: adapter.peek() for name, adapter in adapters.items()})
 
@@ -44,12 +68,13 @@ class Match:
         adapters: Mapping[str, Adapter],
         gpu: torch.device | None,
         alone: bool,
+        omitted: Omitted,
     ) -> None:
-        self._source, self._gpu, self._alone = source, gpu, alone
+        self._source, self._gpu, self._alone, self._omitted = source, gpu, alone, omitted
         self._live, self._budget = peek(adapters), MemoryBudget()
         self.trees: dict[str, Node] = {}
         """What to hand to each member. A module that reading alone completes is left out."""
-        self.tensors: dict[str, torch.Tensor] = {}
+        self.tensors = dict(omitted.tensors)
         self.reads: dict[str, list[Read]] = {}
         """By table. A piece that is `tied_to` another table is read under that name."""
         self.others: list[str] = []
@@ -72,14 +97,14 @@ class Match:
                 f'step {source.step} has no "{name}"; exclude "{name}", or {advice.WARM_START}.'
                 f" It has {has}"
             )
-        node = source.tree(name)
+        node = self._omitted.remove_from(name, source.tree(name))
         found = list(nodes.tables_in(node, (name,)))
         stored = {table.name for table, _ in found}
         copies = isinstance(adapter, ModuleAdapter) and name in self.transparent
         own = list(nodes.tables_in(live.trees[name], (name,)))
         fixed = {p for _, p in own if len(p) == 2} if copies else _fixed(name, adapter)
         for table, path in own:
-            required = table.sharded or _is_in(path, fixed)
+            required = (table.sharded and not self._omitted.covers(path)) or _is_in(path, fixed)
             if required and table.name not in stored and live.pieces[table.name]:
                 has = advice.nearest(table.name, [table.name for table, _ in found])
                 way_out = advice.way_out(name)
@@ -87,7 +112,8 @@ class Match:
         if copies:
             self._check_keys(name, node)
         for table, path in found:
-            self._match_table(table, path, adapter, _is_in(path, fixed))
+            if table.name not in self._omitted.tensors:
+                self._match_table(table, path, adapter, _is_in(path, fixed))
         if not (copies and all(_is_in(path, fixed) for _, path in found + own)):
             self.trees[name] = prune(node, lambda table: table.name not in self.tensors)
 

@@ -10,12 +10,13 @@ from deltadeck.errors import DeltaDeckError, StateError
 from deltadeck.log import log
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import nodes
-from deltadeck.store.format.nodes import RNG, Node
+from deltadeck.store.format.nodes import RNG
 from deltadeck.train.capture.engines import wait_for_gpus
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import advice, proof
 from deltadeck.train.restore.matching import Match, peek
+from deltadeck.train.restore.moves import Moves
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.tensor_reader import Filled, Read, fill
 from deltadeck.train.restore.values import read_value
@@ -31,14 +32,17 @@ class Restorer:
     def __init__(self, store: Store, source: Source, state: State, ranks: Ranks) -> None:
         self._store, self._source, self._state, self._ranks = store, source, state, ranks
 
-    def match(self, adapters: Mapping[str, Adapter]) -> Match:
+    def match(self, adapters: Mapping[str, Adapter]) -> tuple[Match, Moves]:
         """Match stored tensors to live ones, on all ranks. Nothing is changed."""
+        wait_for_gpus()
         source, matches = self._source, []
+        moves = Moves(self._store, source, self._state, self._ranks, adapters)
+        adapters = {name: own for name, own in adapters.items() if name not in moves.regrouped}
 
         def own() -> tuple[list[str], list[str]]:
-            wait_for_gpus()
             gpus = self._state.gpus() or [torch.device("cuda")] * torch.cuda.is_available()
-            match = Match(source, adapters, next(iter(gpus), None), self._ranks.count == 1)
+            gpu, alone = next(iter(gpus), None), self._ranks.count == 1
+            match = Match(source, adapters, gpu, alone, moves.omitted)
             matches.append(match)
             for name, names in self._state.parameter_names().items():
                 if name in adapters:
@@ -52,7 +56,7 @@ class Restorer:
                 raise StateError(f"step {source.step} has {name}, which no rank has; {way_out}")
 
         self._ranks.decide(own, check)
-        return matches[0]
+        return matches[0], moves
 
     def stored_names(self, optimizer: str) -> Names | None:
         name = optimizer + PARAMETERS
@@ -68,20 +72,21 @@ class Restorer:
 
         An `optional` member whose `load_state_dict` refuses its state is put back as it was.
         """
-        ranks, match = self._ranks, self.match(adapters)
+        ranks, (match, moves) = self._ranks, self.match(adapters)
         self._state.mark_used()
         self._state.torn.update(filter(nodes.is_users, adapters))
         own = (name for name in optional if type(adapters[name]) is Adapter)
         fallbacks = ranks.each(lambda: {name: copy.deepcopy(adapters[name].save()) for name in own})
         work = [read for reads in match.reads.values() for read in reads if not read.piece.tied_to]
+        moved = moves.run(scanner)
         filled = ranks.each(lambda: fill(self._store, work, ranks.rank == 0))
-        reads = ranks.each(lambda: self._load(adapters, match, fallbacks, scanner))
+        reads = ranks.each(lambda: self._load(adapters, match, moves, fallbacks, scanner))
         for name in proof.wrong_tables(self._store, ranks, reads, scanner):
             raise self._changed(name)
         scanner.mark_clean()
         scanner.release(keep_tensors=False)
         self._state.torn -= adapters.keys()
-        return filled
+        return filled._replace(size=filled.size + moved)
 
     def _check_order(self, optimizer: str, names: Names) -> None:
         stored, known = self.stored_names(optimizer) or {}, set(names.values())
@@ -97,14 +102,18 @@ class Restorer:
         self,
         adapters: Mapping[str, Adapter],
         match: Match,
+        moves: Moves,
         fallbacks: dict[str, Any],
         scanner: DirtyScanner,
     ) -> list[Read]:
         """Hand everything to its owner, and scan what the owners then say that they hold."""
         source, reads = self._source, dict(match.reads)
         for name, node in match.trees.items():
+            value = tree.unflatten(node, lambda table: match.tensors[table.name])
+            if name in moves.carried:
+                value = moves.carried[name].merge_into(value)
             try:
-                self._hand_over(name, adapters[name], node, match)
+                self._hand_over(name, adapters[name], value)
             except StateError as error:
                 if name not in fallbacks:
                     raise
@@ -112,6 +121,10 @@ class Restorer:
                 adapters[name].load(fallbacks[name])
                 for table, _ in nodes.tables_in(node, ()):
                     del reads[table.name]
+        for name, value in moves.regrouped.items():
+            self._hand_over(name, adapters[name], value)
+        for carried in moves.carried.values():
+            carried.set_steps()
         wait_for_gpus()
         live, held = peek(adapters), []
         for name, own in reads.items():
@@ -130,17 +143,13 @@ class Restorer:
         scanner.scan([read.piece for read in held])
         # The generators come last, so that nothing draws from them. New ranks keep their own.
         if RNG in adapters and (node := source.tree_of(self._ranks.place[0], RNG)):
-            self._hand_over(RNG, adapters[RNG], node, match)
+            self._hand_over(RNG, adapters[RNG], read_value(self._store, source, node))
         for name in filter(nodes.is_users, source.names() if self._ranks.rank == 0 else ()):
             if name not in adapters:
                 log.info('"%s" of step %d is not restored', name, source.step)
         return held
 
-    def _hand_over(self, name: str, adapter: Adapter, node: Node, match: Match) -> None:
-        if name == RNG:
-            value = read_value(self._store, self._source, node)
-        else:
-            value = tree.unflatten(node, lambda table: match.tensors[table.name])
+    def _hand_over(self, name: str, adapter: Adapter, value: Any) -> None:
         try:
             adapter.load(value)
         except DeltaDeckError:

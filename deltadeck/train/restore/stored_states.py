@@ -34,8 +34,9 @@ def is_fused(entry: object) -> bool:
 
 
 class StoredStates:
-    def __init__(self, store: Store, source: Source) -> None:
-        self._store, self._source = store, source
+    def __init__(self, store: Store, source: Source, by_shape: bool = True) -> None:
+        """Without `by_shape`, state is found only where the checkpoint names its parameter."""
+        self._store, self._source, self._by_shape = store, source, by_shape
         self._by_parameter: dict[str, dict[str, StoredState]] = {}
 
     @cached_property
@@ -72,6 +73,7 @@ class StoredStates:
         if state.fused:
             options = self._source.tree(state.optimizer + HIDDEN + "options")
             node = child(child(child(child(options, "groups"), state.key), "kernel"), "iter")
+            node = node or self._source.step  # A kernel counts only if its optimizer needs that.
         else:
             node = state.values.get("step")
         return int(read_value(self._store, self._source, node) or 0)
@@ -89,7 +91,7 @@ class StoredStates:
         elif all(isinstance(key, str) for key in states):
             names = names_of_keys(map(str, states), self.tensors)
         else:
-            names = self._names_by_shape(states, asker)
+            names = self._names_by_shape(states, asker) if self._by_shape else {}
         return {names[key]: state for key, state in states.items() if key in names}
 
     def _names_by_shape(self, states: dict[int | str, StoredState], asker: str) -> Names:

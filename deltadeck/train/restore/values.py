@@ -18,14 +18,22 @@ from deltadeck.verify.tables import box_of, content_of, read_tables
 
 
 def read_tensors(
-    store: Store, source: Source, trees: Mapping[str, Node], show: bool = False
+    store: Store,
+    source: Source,
+    trees: Mapping[str, Node],
+    show: bool = False,
+    rank: int | None = None,
 ) -> dict[str, torch.Tensor]:
-    """Every table of these trees, whole and proved. Those that were tied come back tied."""
+    """Every table of these trees, whole and proved. Those that were tied come back tied.
+
+    `rank` says whose tables to read, if not those of the source's own rank.
+    """
+    rank = source.rank if rank is None else rank
     tensors: dict[str, torch.Tensor] = {}
     made: dict[Hashable, torch.Tensor] = {}
     tables, budget = [], None
     for table, _ in (found for node in trees.values() for found in nodes.tables_in(node, ())):
-        shards, budget = source.shards(table.name), budget or MemoryBudget()
+        shards, budget = source.tables.shards(table.name, rank), budget or MemoryBudget()
         content = content_of(shards)
         if content not in made:
             tensor = made[content] = budget.empty(table.name, shards[0])
@@ -39,8 +47,8 @@ def read_tensors(
     return tensors
 
 
-def read_value(store: Store, source: Source, node: Node) -> Any:
-    tensors = read_tensors(store, source, {"": node})
+def read_value(store: Store, source: Source, node: Node, rank: int | None = None) -> Any:
+    tensors = read_tensors(store, source, {"": node}, rank=rank)
     return tree.unflatten(node, lambda table: tensors[table.name])
 
 

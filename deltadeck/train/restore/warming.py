@@ -15,6 +15,7 @@ from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import advice, warm_names
 from deltadeck.train.restore.carried_state import CarriedState, Parameter
 from deltadeck.train.restore.matching import LiveForm, peek
+from deltadeck.train.restore.raw_ids import Rekeyed, rekey
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.stored_states import StoredStates
 from deltadeck.train.restore.transfers import RowMap, StoredTensor, Transfer, run_transfers
@@ -76,6 +77,7 @@ class _Plan:
         self._parameters: dict[str, Parameter] = {}
         self._stored_names: dict[str, list[str]] = {}
         """For each tensor that is loaded, the stored names of all that are tied to it."""
+        self._rekeyed: dict[str, Rekeyed] = {}
         self._carried: dict[str, CarriedState] = {}
         self.transfers: list[Transfer] = []
         kinds = "loaded", "grown", "renumbered", "cast", "new", "excluded", "left out"
@@ -91,6 +93,7 @@ class _Plan:
         for name in names.missing:
             if name in taken and self._live.pieces[name]:
                 raise warm_names.lacking(name, stored, step)
+        taken -= self._plan_id_maps(taken, names)
         # Of tensors that share memory, the one with a row map says how it is read.
         ties: dict[str, list[str]] = defaultdict(list)
         for name in sorted(self._live.tensors, key=lambda name: name not in names.renumbered):
@@ -120,6 +123,8 @@ class _Plan:
     def hand_over(self) -> None:
         """Give the models and optimizers their own state dicts back, so that they take note."""
         live = self._live
+        for rekeyed in self._rekeyed.values():
+            rekeyed.write(live)
         for name, adapter in self._models.items():
             node = live.trees[name]
             own = [path for _, path in nodes.tables_in(node, ())]
@@ -131,12 +136,39 @@ class _Plan:
             adapter.load(carried.merge_into(adapter.peek()))
             carried.set_steps()
 
+    def _plan_id_maps(self, taken: set[str], names: warm_names.Names) -> set[str]:
+        """Plan the tables whose rows follow raw ids. Returns the tensors that this sets."""
+        for member, adapter in self._models.items():
+            for own in adapter.id_maps():
+                table, prefix = f"{member}.{own.table}", f"{member}.{own.prefix}"
+                parts = [table, *(name for name in self._live.tensors if name.startswith(prefix))]
+                loaded = [name in taken and name in names.origins for name in parts]
+                if any(loaded) and not all(loaded):
+                    raise ConfigError(
+                        f"{table} means something only with its ids, {prefix}*; rename, exclude or"
+                        " list as new both or neither"
+                    )
+                if table in names.renumbered:
+                    raise ConfigError(f"the rows of {table} follow its ids; take it out of rows=")
+                if all(loaded):
+                    self._rekeyed[table] = rekey(
+                        self._store,
+                        self._source,
+                        self._live,
+                        member,
+                        own,
+                        names.origins.__getitem__,
+                    )
+        return {name for rekeyed in self._rekeyed.values() for name in rekeyed.tensors}
+
     def _plan_tensor(self, name: str, origin: str, rows: str | None) -> None:
         form, stored = LiveForm.of(self._live.tensors[name][0], name), self._stored(name, origin)
         difference = advice.difference(name, form, stored, self._source.step)
         if len(form.shape) != len(stored.shape) or form.shape[1:] != stored.shape[1:]:
             raise StateError(f"{difference}; only rows may change, so list it in exclude=")
-        old_rows = None if rows is None else self._row_map(name, rows, form, stored)
+        old_rows = self._rekeyed[name].old_rows if name in self._rekeyed else None
+        if rows is not None:
+            old_rows = self._row_map(name, rows, form, stored)
         if old_rows is None and form.shape < stored.shape:
             raise StateError(f"{difference}; say in rows= which old row each of today's is")
         if form.dtype != stored.dtype:

@@ -20,6 +20,20 @@ _MODULE_METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "set_
 _MODULE_LOADERS = (nn.Module._load_from_state_dict, nn.BatchNorm1d._load_from_state_dict)
 
 
+class IdMap(NamedTuple):
+    """This rank's part of a table whose rows are given out to raw ids."""
+
+    table: str
+    """The key of the table's vectors in its model's state dict."""
+    prefix: str
+    """What the keys of the map's own tensors start with."""
+    first_row: int
+    rows: int
+    """How many rows this rank has. The last is for ids that have none."""
+    owns: Callable[[torch.Tensor], torch.Tensor]
+    """Flags those of some ids that are sent to this rank."""
+
+
 class Adapter:
     """Any object with `state_dict` and `load_state_dict`."""
 
@@ -73,6 +87,13 @@ class Adapter:
     def rigid(self, path: Path) -> bool:
         """Whether this tensor has a meaning only in the shards that it was saved in."""
         return False
+
+    def id_maps(self) -> list[IdMap]:
+        return []
+
+    def regroup(self, of_ranks: Callable[[], list[Any]]) -> Any:
+        """If this state follows ids, make this rank's from that of all the ranks that saved it."""
+        return None
 
     def watch(self, on_step: Callable[..., None], hooks: ExitStack) -> None:
         """Install the hooks that training needs. They call `on_step` at each optimizer step."""

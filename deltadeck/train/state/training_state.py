@@ -30,10 +30,13 @@ _began: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 class State:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.adapters = adapters_of(state)
+        self.torchrec = False
+        """Whether any member is one of TorchRec's."""
         if "torchrec" in sys.modules:
             from deltadeck.train.integrations.torchrec.adapter import adapt
 
-            self.adapters = adapt(self.adapters)
+            plain, self.adapters = self.adapters, adapt(self.adapters)
+            self.torchrec = any(self.adapters[n] is not plain[n] for n in plain if n != RNG)
         generators = self.adapters[RNG]
         assert isinstance(generators, RngAdapter)
         self.gpus = generators.gpus = _Gpus(list(self.adapters.values()))

@@ -8,12 +8,9 @@ from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from deltadeck.store.format.nodes import HIDDEN, RNG
+from deltadeck.train.integrations.torchrec.collisions import CollisionHistory, collision_modules
 from deltadeck.train.integrations.torchrec.kernels import all_modules
-from deltadeck.train.integrations.torchrec.models import (
-    CollisionHistory,
-    ShardedModel,
-    collision_modules,
-)
+from deltadeck.train.integrations.torchrec.models import TorchRecModel
 from deltadeck.train.integrations.torchrec.optimizers import (
     Keyed,
     Options,
@@ -39,8 +36,9 @@ def adapt(adapters: dict[str, Adapter]) -> dict[str, Adapter]:
     def model(name: str, adapter: Adapter) -> Iterator[tuple[str, Adapter]]:
         module = adapter.target
         sharded = any(isinstance(m, ShardedModule) for m in all_modules(module))
-        yield name, ShardedModel(module) if sharded else adapter
-        if collision_modules(module):
+        managed = collision_modules(module)
+        yield name, TorchRecModel(module, sharded) if sharded or managed else adapter
+        if managed:
             yield f"{name}{HIDDEN}collisions", CollisionHistory(module)
         # A fused optimizer trains whether or not the program ever asks for it.
         unsaved = [

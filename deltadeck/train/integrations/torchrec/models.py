@@ -2,75 +2,66 @@
 
 from typing import Any
 
-import torch
 from torch import nn
-from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from deltadeck.store.format.nodes import Path
-from deltadeck.train.integrations.torchrec.kernels import all_modules, reset_caches
-from deltadeck.train.state.adapters import Adapter, ModuleAdapter
+from deltadeck.train.integrations.torchrec import collisions
+from deltadeck.train.integrations.torchrec.kernels import reset_caches
+from deltadeck.train.state.adapters import IdMap, ModuleAdapter
+from deltadeck.verify.id_order import ROWS
 
-_COUNTERS = ("_current_iter", "_last_eviction_iter", "_input_history_buffer_size")
 
+class TorchRecModel(ModuleAdapter):
+    """Its `state_dict` flushes UVM caches and its `load_state_dict` purges them.
 
-class ShardedModel(ModuleAdapter):
-    """Its `state_dict` flushes UVM caches and its `load_state_dict` purges them."""
+    Its id maps are saved in the order of their rows, for the reason that `verify.id_order` gives.
+    """
+
+    def __init__(self, target: nn.Module, sharded: bool) -> None:
+        super().__init__(target)
+        self._sharded = sharded
+        self._maps = dict(collisions.named_collision_modules(target))
+        self._loaded_sorted: set[str] = set()
+        """The maps that the last checkpoint loaded had in TorchRec's order, as format 1 does."""
+
+    def save(self) -> Any:
+        return self._state(keep_sorted=set())
+
+    def peek(self) -> Any:
+        return self._state(self._loaded_sorted)
 
     def load(self, value: Any) -> None:
+        self._loaded_sorted = {
+            prefix
+            for prefix, module in self._maps.items()
+            if prefix + ROWS in value and not collisions.is_in_row_order(value, prefix, module)
+        }
         # DistributedModelParallel only returns the keys that a module would raise.
         keys = self.target.load_state_dict(value)
         if keys and (keys.missing_keys or keys.unexpected_keys):
             raise ValueError(f"missing {keys.missing_keys}, unexpected {keys.unexpected_keys}")
+        for module in self._maps.values():
+            module._sort_mch_buffers()
         reset_caches(self.target)
 
     def transparent(self) -> bool:
         return False
 
     def collective(self) -> bool:
-        return True
+        return self._sharded or super().collective()
 
     def rigid(self, path: Path) -> bool:
-        # Ids go to a rank by their hash, and each rank sorts its own.
+        # Each rank gives out its own rows, by rules that are known only for sorted maps.
         return "_managed_collision_modules." in path[0]
 
+    def id_maps(self) -> list[IdMap]:
+        keys = self.target.state_dict().keys() if self._maps else ()
+        found = (collisions.id_map(prefix, module, keys) for prefix, module in self._maps.items())
+        return list(filter(None, found))
 
-def collision_modules(model: nn.Module) -> list[Any]:
-    return [m for m in all_modules(model) if isinstance(m, MCHManagedCollisionModule)]
-
-
-class CollisionHistory(Adapter):
-    """The ids seen since the last eviction. They decide the next, and no state dict has them."""
-
-    def save(self) -> Any:
-        return [
-            {
-                "counters": [getattr(module, name) for name in _COUNTERS],
-                "history": {
-                    name: buffer[: module._current_history_buffer_offset]
-                    for name, buffer in _history(module).items()
-                },
-            }
-            for module in collision_modules(self.target)
-        ]
-
-    def load(self, value: Any) -> None:
-        for module, saved in zip(collision_modules(self.target), value, strict=True):
-            for name, counter in zip(_COUNTERS, saved["counters"], strict=True):
-                setattr(module, name, counter)
-            module._current_history_buffer_offset = 0
-            for name, seen in saved["history"].items():
-                size = module._input_history_buffer_size
-                buffer = torch.zeros(size, dtype=seen.dtype, device=module.device)
-                buffer[: len(seen)] = seen
-                module._current_history_buffer_offset = len(seen)
-                if name == "accumulator":
-                    module._history_accumulator = buffer
-                else:
-                    module.register_buffer(f"_history_{name}", buffer, persistent=False)
-                    module._history_metadata[name] = buffer
-
-
-def _history(module: Any) -> dict[str, torch.Tensor]:
-    if module._input_history_buffer_size < 0:  # It is made at the first batch.
-        return {}
-    return {"accumulator": module._history_accumulator, **module._history_metadata}
+    def _state(self, keep_sorted: set[str]) -> Any:
+        state = self.target.state_dict()
+        for prefix, module in self._maps.items():
+            if prefix not in keep_sorted and prefix + ROWS in state:
+                state.update(collisions.in_row_order(state, prefix, module))
+        return state

@@ -102,7 +102,11 @@ class Keyed(OptimizerAdapter):
                 _set_iteration(kernel, max(own))
 
     def groups(self) -> dict[str, dict[str, Any]]:
-        return {key: group for keys, group, _ in _groups(self.target) for key in keys}
+        return {
+            f"fused {key}" if kernel else key: group
+            for keys, group, kernel in _groups(self.target)
+            for key in (keys if kernel else keys[:1])
+        }
 
     def options_changed(self) -> None:
         for part in parts(self.target):
@@ -154,17 +158,19 @@ class Options(Adapter):
             saved = {"options": {name: v for name, v in group.items() if name != "params"}}
             if kernel:
                 saved["kernel"] = {"iter": int(kernel.iter), "lr": kernel.get_learning_rate()}
-            groups.update(dict.fromkeys(keys, saved))
+            # The other parameters of a dense group refer to its first.
+            groups.update({key: saved if kernel or key == keys[0] else keys[0] for key in keys})
         return {"groups": groups, "warmups": [w._get_warmup_state() for w in self._warmups()]}
 
     def load(self, value: Any) -> None:
+        groups = value["groups"]
         for warmup, reached in zip(self._warmups(), value["warmups"], strict=True):
             if tuple(warmup._get_warmup_state()) != reached:
                 warmup.state[warmup._warmup_param] = {"warmup": torch.tensor(reached)}
         for keys, group, kernel in _groups(self.target):
-            for saved in [value["groups"][key] for key in keys if key in value["groups"]][:1]:
-                if bool(kernel) != ("kernel" in saved):
-                    continue
+            found = (groups[key] for key in keys if key in groups)
+            resolved = (groups[saved] if isinstance(saved, str) else saved for saved in found)
+            if saved := next((own for own in resolved if bool(kernel) == ("kernel" in own)), None):
                 group.update(saved["options"])
                 if kernel:
                     _set_iteration(kernel, saved["kernel"]["iter"])
@@ -175,12 +181,12 @@ class Options(Adapter):
 
 
 def _groups(optimizer: Any) -> Iterator[tuple[list[str], dict[str, Any], Any]]:
-    """Each group with its names and its kernel. Any table may move, so each names its group."""
+    """Each group with its names and its kernel. Any table may move to another group."""
     names = _keys(optimizer)
     for part in parts(optimizer):
         for group in [] if _inner(part) else part.param_groups:
             keys = sorted(names[id(p)] for p in group["params"] if id(p) in names)
-            yield keys if kernel_of(part) else keys[:1], group, kernel_of(part)
+            yield keys, group, kernel_of(part)
 
 
 def _set_iteration(kernel: Any, steps: int) -> None:
