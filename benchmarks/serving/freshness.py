@@ -12,15 +12,15 @@ CHANGED = 100, 1000, 10_000, 100_000
 REPEATS = 4
 
 
-def lines(uri, disk, table, commit, device):
+def lines(run, device):
+    uri, disk, table = run.uri, run.disk, run.table
     size = cache_size(table, 0.1)
-    options = {"device": device, "host_cache": size, "gpu_cache": size}
+    options = {"device": device, "tables": TABLE, "host_cache": size, "gpu_cache": size}
     batches = Zipf(len(table), 1.05).draw(26_000 * 100).split(26_000)
 
     def change(count):
         ids = torch.randperm(len(table))[:count]
-        table[ids] += 1
-        commit()
+        run.change(ids)
         return ids
 
     found = {}

@@ -35,7 +35,8 @@ def lru_hits(ids, rows, slots, start):
     return hits, full
 
 
-def lines(uri, table, device):
+def lines(run, device):
+    table = run.table
     for exponent in EXPONENTS:
         ids = Zipf(ROWS, exponent).draw(WARM_UP + MEASURED)
         for share in SHARES:
@@ -44,7 +45,9 @@ def lines(uri, table, device):
             line = {"Zipf": exponent, "cache": f"{share:.0%}", "LRU": f"{hits / MEASURED:.2%}"}
             for count in CALL_SIZES:
                 sizes = dict.fromkeys(("host_cache", "gpu_cache"), cache_size(table, share))
-                with deltadeck.EmbeddingServer(uri, device=device, **sizes) as server:
+                with deltadeck.EmbeddingServer(
+                    run.uri, device=device, tables=TABLE, **sizes
+                ) as server:
                     answered, totals = server.stats.answered[TABLE], []
                     for part in (ids[:WARM_UP], ids[WARM_UP:]):
                         for batch in part.split(count):

@@ -6,30 +6,68 @@ import numpy as np
 import torch
 
 import deltadeck
+from deltadeck.serve.cache.index import Index
 from deltadeck.serve.cache.sets import SLOT_BYTES
 
-TABLE = "table"
+TABLE, IDS = "table", "ids"
 EXPONENTS = 1.05, 1.2
 SHARES = 0.01, 0.1, 0.5
+WARM_UP = 6_000_000
+
+
+class Run:
+    """A table with a raw id for each row, and the trainer that checkpoints them."""
+
+    def __init__(self, folder, rows, dim):
+        self.uri, self.disk, self.step = folder / "store", folder / "disk", 0
+        self.table, self.ids = torch.empty(rows, dim).uniform_(), torch.randint(1 << 62, (rows,))
+        state = {TABLE: self.table, IDS: self.ids}
+        self.checkpointer = deltadeck.Checkpointer(state, self.uri, every=10**9)
+
+    def change(self, rows):
+        """Change some rows, and return the step once its checkpoint is committed."""
+        self.table[rows] += 1
+        self.checkpointer.step()
+        self.checkpointer.save()
+        self.checkpointer.wait()
+        self.step += 1
+        return self.step
 
 
 @contextmanager
-def trained(uri, rows, dim):
-    """Gives the table, and a function that checkpoints it and returns once that is committed."""
-    table = torch.empty(rows, dim).uniform_()
-    with deltadeck.Checkpointer({TABLE: table}, uri, every=10**9) as checkpointer:
-
-        def commit():
-            checkpointer.step()
-            checkpointer.save()
-            checkpointer.wait()
-
-        commit()
-        yield table, commit
+def trained(folder, rows, dim):
+    run = Run(folder, rows, dim)
+    with run.checkpointer:
+        run.change([])
+        yield run
 
 
 def cache_size(table, share):
     return int(share * len(table)) * (table[0].nbytes + SLOT_BYTES)
+
+
+@contextmanager
+def warm_server(run, zipf, share, **options):
+    """A server on the CPU whose cache holds this share of the table's rows."""
+    size = cache_size(run.table, share)
+    if "keys" in options:  # The index may take half, and the ids have a cache of their own.
+        index = Index.bytes_for(len(run.ids))
+        size = max(size + run.ids.nbytes, index) + index
+    options |= {"device": "cpu", "tables": TABLE, "disk": run.disk, "host_cache": size}
+    with deltadeck.EmbeddingServer(run.uri, **options) as server:
+        for ids in zipf.draw(WARM_UP).split(26_000):
+            server.lookup(TABLE, ids, by_row=True)
+        yield server
+
+
+@contextmanager
+def torch_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 class Zipf:
@@ -44,3 +82,8 @@ class Zipf:
         ids = np.repeat(self._rows, self._random.multinomial(count, self._odds))
         self._random.shuffle(ids)
         return torch.from_numpy(ids)
+
+    def distinct(self, count):
+        """So many different rows, as that many lookups would first reach."""
+        arrivals = self._random.exponential(1 / self._odds)
+        return torch.from_numpy(self._rows[arrivals.argpartition(count)[:count]])

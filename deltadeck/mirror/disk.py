@@ -1,19 +1,19 @@
 """The full copy on local disk.
 
 Tables are plain rows in mapped files. A checkpoint's changed rows go to a journal first, and the
-record that names it is replaced atomically, so a killed server finds one checkpoint or the next.
+record that names it is replaced atomically, so a killed process finds one checkpoint or the next.
 Nothing is synced: at start-up every table is proved against its digests, and read again from the
 store if it fails.
 """
 
 import fcntl
-import mmap
 import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,100 +24,40 @@ from numpy.typing import NDArray
 
 from deltadeck.errors import ConfigError, DeltaDeckError, StoreError
 from deltadeck.log import log
-from deltadeck.mirror import selection
-from deltadeck.mirror.version import Ids, Patch, Table, Version, box_of
+from deltadeck.mirror import files
+from deltadeck.mirror.journal import Journal, padded, read_patch
+from deltadeck.mirror.version import LocalTable, Version
 from deltadeck.store.backends.folder import FolderStore
 from deltadeck.store.format import records
 from deltadeck.store.format.records import Checkpoint, Shard
-from deltadeck.store.io.sinks import Matrix
 from deltadeck.verify import digests
+from deltadeck.verify.tables import box_of
 
 _RECORD = "deltadeck-copy"
 _FILE = re.compile(r"deltadeck-rows-[0-9a-f]{16}")
 _PACK_BYTES = 64 << 20
 """Small tensors share a file, since each mapping holds a descriptor."""
+_HEADROOM = 1.125
+"""A table that outgrows its room gets this much more than it needs."""
 
 
 class _Record(msgspec.Struct):
     uri: str
-    patterns: list[str]
     checkpoint: Checkpoint
     nonce: str
     places: dict[str, tuple[str, int]]
     shards: dict[str, list[Shard]]
     journal: str
     entries: dict[str, tuple[int, int]]
-
-
-def _padded(size: int) -> int:
-    return size + -size % 64
-
-
-def _map(file: BinaryIO) -> NDArray[np.uint8]:
-    if not os.fstat(file.fileno()).st_size:
-        return np.empty(0, np.uint8)
-    return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
-
-
-def _table(name: str, shards: list[Shard], file: str, offset: int, data: Matrix) -> Table:
-    box = box_of(shards)
-    matrix = data[offset : offset + box.size].reshape(box.rows, box.width)
-    return Table(name, shards[0].dtype, shards[0].shape, file, offset, matrix)
-
-
-def _patch(data: Matrix, offset: int, count: int, width: int) -> Patch:
-    ids = data[offset + _padded(count * width) :][: count * 8].view(np.int64)
-    return Patch(ids, data[offset:][: count * width].reshape(count, width))
-
-
-def expect_lookups(table: Table) -> None:
-    """From now on a miss reads one page, and not the pages after it too."""
-    owner = getattr(table.matrix.base, "base", None)
-    if isinstance(owner, memoryview) and isinstance(owner.obj, mmap.mmap):
-        owner.obj.madvise(mmap.MADV_RANDOM)
-
-
-class Journal:
-    """For one table after another: its changed rows, then their ids."""
-
-    def __init__(self, name: str, file: BinaryIO) -> None:
-        self.name, self.file = name, file
-        self.entries: dict[str, tuple[int, int]] = {}
-        self._ids: list[Ids] = []
-        self._start = 0
-
-    def add(self, ids: Ids, rows: Matrix) -> None:
-        self._ids.append(ids)
-        self.file.write(rows.data)
-
-    def keep(self, table: str) -> None:
-        """What was added since the last `keep` or `drop` is this table's patch."""
-        if count := sum(map(len, self._ids)):
-            self.entries[table] = self._start, count
-            for data in (np.concatenate(self._ids).data, b""):
-                self.file.write(bytes(-self.file.tell() % 64))
-                self.file.write(data)
-        self._ids, self._start = [], self.file.tell()
-
-    def drop(self) -> None:
-        self._ids = []
-        self.file.seek(self._start)
-
-    def patches(self, tables: dict[str, Table]) -> dict[str, Patch]:
-        self.file.flush()
-        data = _map(self.file)
-        return {
-            name: _patch(data, *entry, tables[name].matrix.shape[1])
-            for name, entry in self.entries.items()
-        }
+    label: str | None = None
 
 
 class Disk:
     """With no folder the files have no names, and go when the process does."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, uri: str, patterns: Sequence[str]):
+    def __init__(self, folder: str | os.PathLike[str] | None, uri: str) -> None:
         self._folder = None if folder is None else Path(folder).expanduser().resolve()
-        self._uri, self._patterns = uri, list(patterns)
+        self._uri = uri
         self._lock: BinaryIO | None = None
         if self._folder:
             with self.errors():
@@ -144,24 +84,51 @@ class Disk:
             ) from error
 
     def scratch(self, size: int) -> NDArray[np.uint8]:
-        """Memory that the kernel may page out."""
-        with tempfile.TemporaryFile(dir=self._folder) as file:
-            return self._allocate(file, size)
+        """Zeroed memory that the kernel may page out."""
+        with self.errors(), tempfile.TemporaryFile(dir=self._folder) as file:
+            return files.allocate(file, size)
 
-    def new_tables(self, wanted: dict[str, list[Shard]]) -> dict[str, Table]:
-        sizes = {name: _padded(box_of(shards).size) for name, shards in wanted.items()}
+    def new_tables(
+        self, wanted: dict[str, list[Shard]], headroom: float = 1
+    ) -> dict[str, LocalTable]:
+        """Zeroed tables of the types and shapes that these shards belong to."""
+        sizes = {name: int(box_of(shards).size * headroom) for name, shards in wanted.items()}
         tables = {}
         for pack in constrained_batches(sizes, _PACK_BYTES, None, sizes.__getitem__, strict=False):
             with self._new_file() as (file_name, file):
-                data, offset = self._allocate(file, sum(sizes[name] for name in pack)), 0
+                data, offset = files.allocate(file, sum(padded(sizes[name]) for name in pack)), 0
             for name in pack:
-                tables[name] = _table(name, wanted[name], file_name, offset, data)
-                offset += sizes[name]
+                first, room = wanted[name][0], data[offset:][: sizes[name]]
+                tables[name] = LocalTable(name, first.dtype, first.shape, file_name, offset, room)
+                offset += padded(sizes[name])
+        return tables
+
+    def resized(
+        self, held: dict[str, LocalTable], wanted: dict[str, list[Shard]]
+    ) -> dict[str, LocalTable]:
+        """The held tables with the wanted numbers of rows. A new row may hold any bytes.
+
+        The held tables stay valid, and a large one is not copied.
+        """
+        tables, moving = {}, {}
+        for name, shards in wanted.items():
+            table, shape, size = held[name], shards[0].shape, box_of(shards).size
+            if size <= len(table.room):
+                tables[name] = table if shape == table.shape else replace(table, shape=shape)
+            elif len(table.room) > _PACK_BYTES and (mapped := files.file_of(table.room)):
+                with files.reopen(mapped.handle) as file:  # It has the file to itself.
+                    room = files.allocate(file, int(size * _HEADROOM))
+                tables[name] = replace(table, shape=shape, room=room)
+            else:
+                moving[name] = shards
+        for name, table in self.new_tables(moving, _HEADROOM).items():
+            table.room[: len(held[name].room)] = held[name].room
+            tables[name] = replace(table, identity=held[name].identity)
         return tables
 
     @contextmanager
     def journal(self) -> Iterator[Journal]:
-        """If the block fails, the files that it made are removed."""
+        """A new journal. If the block fails, all the files that it made are removed."""
         before = self._files()
         try:
             with self._new_file() as (name, file):
@@ -170,47 +137,47 @@ class Disk:
             self._remove(self._files() - before)
             raise
 
-    def remember(self, version: Version, journal: Journal) -> None:
+    def remember(self, version: Version, label: str | None) -> None:
+        """Make this the version that `recall` finds, and remove the files that it does not use."""
         if not self._folder:
             return
         places = {name: (table.file, table.offset) for name, table in version.tables.items()}
-        head = self._uri, self._patterns, version.checkpoint, version.nonce
-        record = _Record(*head, places, version.shards, journal.name, journal.entries)
+        journal, entries = version.journal or ("", {})
+        head = self._uri, version.checkpoint, version.nonce
+        record = _Record(*head, places, version.shards, journal, entries, label)
         draft = self._folder / f"{_RECORD}.draft"
         draft.write_bytes(records.encode(_RECORD, record))
         draft.replace(self._folder / _RECORD)
-        self._remove(self._files() - {journal.name, *(file for file, _ in places.values())})
+        self._remove(self._files() - {journal, *(file for file, _ in places.values())})
 
-    def recall(self) -> tuple[Version | None, bool]:
-        """The tables that an earlier server left whole, and whether they are all that we serve."""
+    def recall(self) -> tuple[Version | None, str | None]:
+        """The tables that an earlier process left whole, and its label if that is all of them."""
         if not self._folder:
-            return None, False
+            return None, None
         record = None
         with suppress(DeltaDeckError):
             record = records.fetch(FolderStore(str(self._folder)), _RECORD, _Record)
         if record is None or record.uri != self._uri:
             self._remove(self._files())
-            return None, False
-        version = Version(record.checkpoint, record.nonce, {}, {}, {})
-        whole, mapped = record.patterns == self._patterns, {}
+            return None, None
+        version, label, mapped = Version(record.checkpoint, record.nonce, {}, {}), record.label, {}
         for file in self._files():
             with (self._folder / file).open("r+b") as opened:
-                mapped[file] = _map(opened)
+                mapped[file] = files.map_file(opened)
         for name, (file, offset) in record.places.items():
-            if not selection.matches(name, self._patterns):
-                continue
             shards = record.shards[name]
             with suppress(LookupError, ValueError):  # A file is missing, or cut short.
-                table = _table(name, shards, file, offset, mapped[file])
+                room = mapped[file][offset:][: box_of(shards).size]
+                table = LocalTable(name, shards[0].dtype, shards[0].shape, file, offset, room)
                 if entry := record.entries.get(name):
-                    patch = _patch(mapped[record.journal], *entry, table.matrix.shape[1])
+                    patch = read_patch(mapped[record.journal], *entry, table.matrix.shape[1])
                     patch.lay_on(table.matrix)
                 if digests.agrees(table.matrix, shards):
                     version.tables[name], version.shards[name] = table, shards
             if name not in version.tables:
                 log.warning("the local copy of %s is damaged; reading it from the store", name)
-                whole = False
-        return version, whole
+                label = None
+        return version, label
 
     @contextmanager
     def _new_file(self) -> Iterator[tuple[str, BinaryIO]]:
@@ -223,16 +190,10 @@ class Disk:
             with tempfile.TemporaryFile() as file:
                 yield name, file
 
-    @staticmethod
-    def _allocate(file: BinaryIO, size: int) -> NDArray[np.uint8]:
-        if size:  # Up front, so that a full disk is an error and not SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, size)
-        return _map(file)
-
     def _files(self) -> set[str]:
         paths = self._folder.iterdir() if self._folder else ()
         return {path.name for path in paths if _FILE.fullmatch(path.name)}
 
-    def _remove(self, files: set[str]) -> None:
-        for file in files:
-            Path(self._folder or "", file).unlink(missing_ok=True)
+    def _remove(self, names: set[str]) -> None:
+        for name in names:
+            Path(self._folder or "", name).unlink(missing_ok=True)

@@ -1,6 +1,7 @@
-"""One checkpoint as the server holds it."""
+"""One checkpoint as a mirror holds it: tables in local files, and the rows that they still lack."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,15 +9,11 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.store.format.geometry import DTYPES, Box, row_dims, whole_box
+from deltadeck.store.format.geometry import DTYPES, row_dims, whole_box
 from deltadeck.store.format.records import Checkpoint, Shard
 from deltadeck.store.io.sinks import Matrix, as_items
 
 Ids = NDArray[np.int64]
-
-
-def box_of(shards: list[Shard]) -> Box:
-    return whole_box(shards[0].shape, DTYPES[shards[0].dtype].size)
 
 
 def take(matrix: Matrix, ids: Ids) -> Matrix:
@@ -26,7 +23,7 @@ def take(matrix: Matrix, ids: Ids) -> Matrix:
 
 
 @dataclass(eq=False)
-class Table:
+class LocalTable:
     """A tensor in a local file. It lasts from one checkpoint to the next, changed in place."""
 
     name: str
@@ -34,23 +31,36 @@ class Table:
     shape: tuple[int, ...]
     file: str
     offset: int
-    matrix: Matrix
+    room: NDArray[np.uint8]
+    """Its bytes in the file, and after them those that it may grow into."""
+    identity: int = field(default_factory=lambda: secrets.randbits(64))
+    """A table that has grown or shrunk is a new object with the same identity."""
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        box = whole_box(self.shape, DTYPES[self.dtype].size)
+        return self.room[: box.size].reshape(box.rows, box.width)
 
     @cached_property
     def array_dtype(self) -> np.dtype[Any]:
-        """NumPy's type for it, or the integer of its size if there is none."""
+        """NumPy's type for its elements, or the integer of their size if there is none."""
         kind = getattr(np, self.dtype, None) or getattr(ml_dtypes, self.dtype, None)
         return np.dtype(kind or f"u{DTYPES[self.dtype].size}")
 
     @cached_property
     def has_rows(self) -> bool:
-        """Whether ids can be looked up in it."""
+        """True if the rows of `matrix` are the tensor's own, so that ids can be looked up."""
         plain = self.shape and row_dims(self.shape, DTYPES[self.dtype].size) == 1
         return bool(plain and self.matrix.size)
 
+    @property
+    def capacity(self) -> int:
+        """How many rows fit its room."""
+        return len(self.room) // (self.matrix.shape[1] or 1)
 
-class Patch(NamedTuple):
-    """The rows of a table whose bytes changed, in order of their ids."""
+
+class RowPatch(NamedTuple):
+    """New bytes for some rows of a table, in order of their ids."""
 
     ids: Ids
     rows: Matrix
@@ -58,13 +68,34 @@ class Patch(NamedTuple):
     def lay_on(self, matrix: Matrix) -> None:
         as_items(matrix)[self.ids] = as_items(self.rows)
 
+    def between(self, start: int, stop: int) -> "RowPatch":
+        part = slice(*self.ids.searchsorted((start, stop)))
+        return RowPatch(self.ids[part], self.rows[part])
+
+
+class Undo(NamedTuple):
+    """The rows that one update replaced in a table, and the table's digests before it."""
+
+    digests: list[int]
+    patch: RowPatch
+
 
 @dataclass(eq=False)
 class Version:
     checkpoint: Checkpoint
     nonce: str
-    """Of its timeline. It tells a store from an earlier one in the same place."""
-    tables: dict[str, Table]
+    """It tells the store from an earlier one in the same place."""
+    tables: dict[str, LocalTable]
     shards: dict[str, list[Shard]]
-    patches: dict[str, Patch]
-    """What the tables' files may still lack."""
+    patches: dict[str, RowPatch] = field(default_factory=dict)
+    """The rows that the tables' files may still lack."""
+    journal: tuple[str, dict[str, tuple[int, int]]] | None = None
+    """The file that holds the patches, with the offset and the number of rows of each."""
+    undo: dict[str, list[Undo]] = field(default_factory=dict)
+    """What leads back from each table to its last few states, newest first."""
+
+    def settle(self) -> None:
+        """Write the patches to the tables' files."""
+        for name, patch in self.patches.items():
+            patch.lay_on(self.tables[name].matrix)
+        self.patches = {}

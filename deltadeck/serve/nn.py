@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from deltadeck.errors import ConfigError, StateError
 from deltadeck.serve.server import EmbeddingServer
+from deltadeck.serve.tensors import upload
 from deltadeck.store.format.records import Checkpoint
 
 
@@ -23,7 +25,8 @@ class _Served(nn.Module):
     ) -> None:
         super().__init__()
         self.server, self.table, self.max_norm, self.norm_type = server, table, max_norm, norm_type
-        self.embedding_dim = server.lookup(table, []).shape[-1]
+        no_rows = server.lookup(table, [])
+        self.embedding_dim, self._dtype = no_rows.shape[-1], no_rows.dtype
 
     @property
     def num_embeddings(self) -> int:
@@ -38,7 +41,7 @@ class _Served(nn.Module):
         return repr(self.table)
 
     def _rows(self, ids: torch.Tensor) -> torch.Tensor:
-        rows = self.server.lookup(self.table, ids)
+        rows = self.server.lookup(self.table, ids, by_row=True)
         if self.max_norm is not None:
             flat = rows.view(-1, rows.shape[-1])
             places = torch.arange(len(flat), device=flat.device)
@@ -47,14 +50,14 @@ class _Served(nn.Module):
 
 
 class Embedding(_Served):
-    """Stands in for `nn.Embedding`."""
+    """Stands in for `nn.Embedding`. As there, its input is row numbers."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._rows(input)
 
 
 class EmbeddingBag(_Served):
-    """Stands in for `nn.EmbeddingBag`. Torch's own kernel pools the rows, so results are equal."""
+    """Stands in for `nn.EmbeddingBag`. As there, its input is row numbers."""
 
     def __init__(
         self,
@@ -79,11 +82,23 @@ class EmbeddingBag(_Served):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        plain = self.mode != "max" and self.padding_idx is None and self.max_norm is None
+        # Torch's kernels round sums of 16-bit floats in ways of their own.
+        if plain and self._dtype in (torch.float32, torch.float64):
+            return self.server.lookup(
+                self.table,
+                input,
+                offsets,
+                pooling=self.mode,
+                weights=per_sample_weights,
+                include_last_offset=self.include_last_offset,
+                by_row=True,
+            )
         rows, padding = self._rows(input.reshape(-1)), None
         places = torch.arange(len(rows), dtype=input.dtype, device=rows.device).view(input.shape)
         if self.padding_idx is not None:
             padding, rows = len(rows), functional.pad(rows, (0, 0, 0, 1))
-            places = places.masked_fill(input.to(rows.device) == self.padding_idx, padding)
+            places = places.masked_fill(upload(input, rows.device) == self.padding_idx, padding)
         return functional.embedding_bag(
             places,
             rows,
@@ -99,7 +114,7 @@ class ServedModel(nn.Module):
     """A model, checkpointed under `name`, whose every forward pass runs on one checkpoint.
 
     The model is changed in place: its embeddings become served ones, its other weights follow the
-    server's, and it is put in eval mode. It may have been built on the meta device.
+    server's, and it is put in eval mode. What its state dict holds may be on the meta device.
     """
 
     def __init__(self, model: nn.Module, server: EmbeddingServer, name: str = "model") -> None:
@@ -119,10 +134,11 @@ class ServedModel(nn.Module):
             self.model = model
             self.eval().requires_grad_(False)
             self._load()
+        _refuse_meta(model)
 
     @property
     def step(self) -> int | None:
-        """Of the checkpoint that this thread's last forward pass ran on."""
+        """The step that this thread's last forward pass ran on."""
         return getattr(self._last, "step", None)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,13 +148,16 @@ class ServedModel(nn.Module):
             return self.model(*args, **kwargs)
 
     def _load(self) -> None:
-        """No other thread is in the model at a new checkpoint: its pin would have held that off."""
+        """Load the dense weights. Pins ensure that no thread is still at the last checkpoint."""
         with self._loading:
             if (checkpoint := self.server.checkpoint) is self._loaded:
                 return
             state = self.model.state_dict()
             keys = {f"{self._name}.{k}": k for k, v in state.items() if isinstance(v, torch.Tensor)}
             state.update({keys[n]: tensor for n, tensor in self.server.weights(keys).items()})
+            if self.server.device.type == "cuda":
+                # Other streams may still read the old weights, and must not yet read the new.
+                torch.cuda.synchronize(self.server.device)
             try:
                 self.model.load_state_dict(state, assign=True)
             except RuntimeError as error:
@@ -146,6 +165,22 @@ class ServedModel(nn.Module):
                     f"step {checkpoint.step} does not fit the model: {error}"
                 ) from None
             self._loaded = checkpoint
+
+
+def _refuse_meta(model: nn.Module) -> None:
+    """Torch may compute with a tensor on the meta device as if it held anything, with no error."""
+    left = [
+        ".".join(filter(None, (path, name)))
+        for path, module in model.named_modules()
+        for name, value in (vars(module) | module._parameters | module._buffers).items()
+        if name not in ("_parameters", "_buffers")
+        and any(isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in tree_leaves(value))
+    ]
+    if left:
+        raise ConfigError(
+            f"the model has {', '.join(left)} on the meta device, outside its state dict; build"
+            " only its embedding tables on meta, or give that a real value first"
+        )
 
 
 def _stand_in(module: Any, server: EmbeddingServer, path: str) -> _Served | None:

@@ -1,4 +1,4 @@
-"""`deltadeck.EmbeddingServer`: lookups from a store's newest checkpoint."""
+"""`deltadeck.EmbeddingServer`: lookups from one of a store's checkpoints."""
 
 import os
 import weakref
@@ -7,13 +7,24 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 
 from deltadeck.errors import ConfigError
+from deltadeck.serve.cache import lookups
 from deltadeck.serve.cache.lookups import Default
+from deltadeck.serve.cache.tiers import Tiers
+from deltadeck.serve.cache.view import View
+from deltadeck.serve.keys import Keys
+from deltadeck.serve.pooling import Pooling, pool_gathered
 from deltadeck.serve.replica import Replica
-from deltadeck.serve.tensors import Rows, as_rows, device_ids, from_array, host_ids
+from deltadeck.serve.tensors import (
+    ServedTensor,
+    as_served,
+    from_array,
+    id_array,
+    id_tensor,
+    upload,
+)
 from deltadeck.store.backends.uri import Uri
 from deltadeck.store.format.records import Checkpoint
 from deltadeck.units import parse_size
@@ -23,10 +34,14 @@ if TYPE_CHECKING:
 
 
 class EmbeddingServer:
-    """Serves the rows of a store's newest checkpoint, and follows the store. Thread-safe.
+    """Serves the rows of one of a store's checkpoints, and follows the store. Thread-safe.
 
     Args:
         uri: A folder or `s3://bucket/prefix`.
+        step: A kept step to stay on, or a tag to follow. By default it follows the newest
+            checkpoint in which no served tensor has gone NaN or infinite.
+        keys: For each table that is looked up by raw id, the tensor that holds its rows' ids.
+            "auto" finds those of TorchRec's managed-collision tables.
         device: Where replies are put. By default the GPU, if there is one.
         gpu_cache: The most that cached rows take on a GPU, as "4Gi". Unused on a CPU.
         host_cache: The same in host memory.
@@ -34,7 +49,7 @@ class EmbeddingServer:
             temporary files.
         shared_cache: The URL of a Valkey or Redis that replicas share.
         tables: Names or glob patterns of the tensors to serve. By default all but optimizer state.
-        default: The vector for an id out of range: a number, a vector, or a dict of those by table.
+        default: The vector for an id with no row: a number, a vector, or a dict of those by table.
         async_above: At this hit rate or above, answer a lookup's misses with the default vector and
             fetch them in the background.
         poll: How often to look for a new checkpoint. With None, only `refresh` does.
@@ -44,6 +59,8 @@ class EmbeddingServer:
         self,
         uri: Uri,
         *,
+        step: int | str | None = None,
+        keys: Keys = None,
         device: str | int | torch.device | None = None,
         gpu_cache: str | int = "1Gi",
         host_cache: str | int = "1Gi",
@@ -55,21 +72,21 @@ class EmbeddingServer:
         poll: str | timedelta | None = "500ms",
     ) -> None:
         self.device, gpu_budget = _device(device), parse_size(gpu_cache, "gpu_cache")
+        self._tiers = tiers = Tiers(shared_cache, default, async_above)
+        tiers.threads = torch.get_num_threads
         self._replica = replica = Replica(
             uri,
+            tiers,
+            step=step,
+            keys=keys,
+            tables=tables,
             host_cache=host_cache,
             disk=disk,
-            shared_cache=shared_cache,
-            tables=tables,
-            default=default,
-            async_above=async_above,
             poll=poll,
         )
-        self.uri, self.stats, self._tiers = replica.uri, replica.stats, replica.tiers
-        self._tiers.threads = torch.get_num_threads
-        self._gpu: GpuTier | None = None
+        self.uri, self.stats = replica.uri, replica.stats
         try:
-            self._gpu = self._gpu_tier(gpu_budget)
+            self._gpu = replica.publisher.gpu = self._gpu_tier(gpu_budget)
             replica.start()
         except BaseException:
             self.close()
@@ -78,8 +95,8 @@ class EmbeddingServer:
 
     @property
     def step(self) -> int:
-        """Of the checkpoint being served."""
-        return self.checkpoint.step
+        """The step of the checkpoint being served."""
+        return self._tiers.current().step
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -90,31 +107,62 @@ class EmbeddingServer:
         """The shape of each tensor being served."""
         return {name: table.shape for name, table in self._tiers.current().tables.items()}
 
-    def lookup(self, table: str, ids: Any) -> Rows:
+    def lookup(
+        self,
+        table: str,
+        ids: Any,
+        offsets: Any = None,
+        *,
+        pooling: str | None = None,
+        weights: Any = None,
+        include_last_offset: bool = False,
+        by_row: bool = False,
+    ) -> ServedTensor:
         """The rows for a tensor, array or list of ids, as `weight[ids]`.
 
-        The tensor has two more attributes: `step`, and `defaulted`, which marks the ids that got
-        the default vector and is None if none did.
+        With `offsets` or `pooling` ("sum" or "mean") it is as `embedding_bag`, whose
+        `per_sample_weights` are `weights`. With `by_row`, the ids are row numbers even for a table
+        with keys. The tensor has two more attributes: `step`, and `defaulted`, which marks the ids
+        that got the default vector and is None if none did.
         """
+        pooled = None
+        if not (offsets is None and pooling is None and weights is None):
+            pooled = Pooling(offsets, pooling, weights, include_last_offset)
         if self._gpu:
-            return self.lookup_many({table: ids})[table]
-        ids = host_ids(ids, table)
-        with self._tiers.lock:
-            return self._find(table, ids)
+            return self._tiers.read(self._find_many, {table: ids}, {table: pooled}, by_row)[table]
+        return self._tiers.read(self._find, table, ids, pooled, by_row)
 
-    def lookup_many(self, ids: Mapping[str, Any]) -> dict[str, Rows]:
+    def lookup_many(
+        self,
+        ids: Mapping[str, Any],
+        offsets: Mapping[str, Any] | None = None,
+        *,
+        pooling: str | Mapping[str, str] | None = None,
+        weights: Mapping[str, Any] | None = None,
+        include_last_offset: bool = False,
+        by_row: bool = False,
+    ) -> dict[str, ServedTensor]:
         """As `lookup` for each table, all from one checkpoint. On a GPU it is one fused lookup."""
-        if self._gpu:
-            return self._gpu.lookup({n: device_ids(i, n, self.device) for n, i in ids.items()})
-        wanted = {name: host_ids(given, name) for name, given in ids.items()}
-        with self._tiers.lock:
-            return {name: self._find(name, given) for name, given in wanted.items()}
+        modes = pooling if isinstance(pooling, Mapping) else dict.fromkeys(ids, pooling)
+        given, pooled = (offsets or {}, modes, weights or {}), {}
+        for name in {name for by_table in given for name in by_table}:
+            if name not in ids:
+                raise lookups.BadLookup(f"{name!r:.200} is to be pooled, but has no ids")
+            starts, mode, scales = (by_table.get(name) for by_table in given)
+            if not (starts is None and mode is None and scales is None):
+                pooled[name] = Pooling(starts, mode, scales, include_last_offset)
+        return self._tiers.read(self._find_many, ids, pooled, by_row)
 
-    def weights(self, names: str | Iterable[str]) -> dict[str, Rows]:
+    def weights(self, names: str | Iterable[str]) -> dict[str, ServedTensor]:
         """Whole tensors, such as the dense weights, all from one checkpoint."""
-        with self.pinned() as step:
-            found = self._tiers.whole([names] if isinstance(names, str) else list(names))
-        return {n: as_rows(from_array(a).to(self.device), None, step) for n, a in found.items()}
+
+        def copy(view: View) -> dict[str, ServedTensor]:
+            return {
+                name: as_served(upload(from_array(view.whole(name)), self.device), None, view.step)
+                for name in ([names] if isinstance(names, str) else names)
+            }
+
+        return self._tiers.read(copy)
 
     @contextmanager
     def pinned(self) -> Iterator[int]:
@@ -123,13 +171,11 @@ class EmbeddingServer:
             yield self.step
 
     def refresh(self) -> int:
-        """Move to the newest checkpoint and return its step. If that fails, the last one stays."""
+        """Move to the chosen checkpoint and return its step. If that fails, the last one stays."""
         return self._replica.refresh()
 
     def close(self) -> None:
         self._replica.close()
-        if self._gpu:
-            self._gpu.close()
 
     def __enter__(self) -> Self:
         return self
@@ -137,20 +183,32 @@ class EmbeddingServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _find(self, table: str, ids: torch.Tensor) -> Rows:
-        tiers, count = self._tiers, ids.numel()
-        step, cache = tiers.current().checkpoint.step, tiers.host.of.get(table)
-        # Python's overhead is most of a small lookup, so the common case takes one kernel call.
-        if cache and count <= cache.few and tiers.direct:
-            rows = from_array(np.empty((*ids.shape, *cache.row_shape), cache.dtype))
-            misses = cache.serve(ids.data_ptr(), count, rows.data_ptr())
-            if misses >= 0:
-                answered = tiers.answered[table]
-                answered.host += count - misses
-                answered.disk += misses
-                return as_rows(rows, None, step)
-        found, marks = tiers.find(table, ids.numpy())
-        return as_rows(from_array(found), None if marks is None else torch.from_numpy(marks), step)
+    def _find(
+        self, view: View, name: str, ids: Any, pooled: Pooling | None, by_row: bool
+    ) -> ServedTensor:
+        ids = id_array(ids, name)
+        bags = pooled.bags(name, ids) if pooled else None
+        rows, marks = self._tiers.find(view, name, ids, bags, by_row)
+        defaulted = None if marks is None else torch.from_numpy(marks)
+        return as_served(from_array(rows), defaulted, view.step)
+
+    def _find_many(
+        self,
+        view: View,
+        ids: Mapping[str, Any],
+        pooled: Mapping[str, Pooling | None],
+        by_row: bool,
+    ) -> dict[str, ServedTensor]:
+        if not self._gpu:
+            return {n: self._find(view, n, each, pooled.get(n), by_row) for n, each in ids.items()}
+        wanted = {name: id_tensor(each, name) for name, each in ids.items()}
+        found, served = self._gpu.lookup(view, wanted, by_row), {}
+        for name, each in wanted.items():
+            rows, marks = found[name]
+            if pooling := pooled.get(name):
+                rows = pool_gathered(view, name, each, rows, pooling)
+            served[name] = as_served(rows, marks, view.step)
+        return served
 
     def _gpu_tier(self, budget: int) -> "GpuTier | None":
         if self.device.type == "cpu":

@@ -1,14 +1,17 @@
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import torch
 import valkey
 
+from tests.gpu.fixtures import device, gpu
 from tests.minio import free_port
 from tests.programs import eventually
 from tests.serve.training import CpuServer, GpuServer, Trainer
+
+__all__ = ["device", "gpu"]
 
 VALKEY = Path(__file__).parents[2] / ".tools/valkey/bin/valkey-server"
 
@@ -55,14 +58,16 @@ def finished(tmp_path_factory):
 
 @pytest.fixture(params=[CpuServer, GpuServer], ids=["cpu", "gpu"])
 def kind(request):
+    if request.param is GpuServer:
+        request.getfixturevalue("device")
     return request.param
 
 
-@pytest.fixture
-def shared(tmp_path):
+@contextmanager
+def running_valkey(folder, *options):
     """A client of a real Valkey on loopback. It knows its `url` and its `process`."""
     port = free_port()
-    command = [VALKEY, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path]
+    command = [VALKEY, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", folder]
     client = valkey.Valkey("127.0.0.1", port)
     client.url = f"redis://127.0.0.1:{port}"
 
@@ -70,9 +75,15 @@ def shared(tmp_path):
         with suppress(valkey.ConnectionError):
             return client.ping()
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as client.process:
+    with subprocess.Popen([*command, *options], stdout=subprocess.DEVNULL) as client.process:
         try:
             eventually(answers)
             yield client
         finally:
             client.process.kill()
+
+
+@pytest.fixture
+def shared(tmp_path):
+    with running_valkey(tmp_path) as client:
+        yield client

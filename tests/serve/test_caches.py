@@ -87,7 +87,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from deltadeck.serve.gpu import kernels
 for kernel in (kernels.probe, kernels.fill):
-    tile = {"KEYS": 32, "WIDEST": 200, "COLUMNS": 128}
+    tile = {"KEYS": 32, "COLUMNS": 64}
     kinds = {"out": "*i32", "fetched": "*i32", "turn": "i32"} | dict.fromkeys(tile, "constexpr")
     signature = {name: kinds.get(name, "*i64") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, tile)

@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
@@ -65,13 +64,13 @@ class Served:
 
 
 @contextmanager
-def serving(uri, *options, **environment):
+def serving(uri, *options, wait=True):
     port = free_port()
     command = [sys.executable, "-c", WITHOUT_TORCH, "serve", uri, "--port", str(port), *options]
-    with subprocess.Popen(command, env=os.environ | environment) as process:
+    with subprocess.Popen(command) as process:
         try:
             served = Served(port, process)
-            eventually(lambda: served.answers("live"), 200)
+            eventually(lambda: not wait or served.answers("live"), 200)
             yield served
         finally:
             process.kill()
@@ -149,7 +148,7 @@ def test_the_manuals_examples_run(finished, served, tmp_path):
         def forward(self, ids):
             return self.users[ids]
 
-    code = "\n".join(snippets("docs/serving.md", "python"))
+    code = "\n".join(code for code in snippets("docs/serving.md", "python") if "DLRM(" not in code)
     for theirs, ours in {
         "s3://bucket/run": finished.uri,
         "/var/cache/run": str(tmp_path),

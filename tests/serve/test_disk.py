@@ -7,7 +7,10 @@ import torch
 
 import deltadeck
 from deltadeck import ConfigError, StoreError
-from deltadeck.mirror.version import Patch
+from deltadeck.mirror.version import RowPatch
+from deltadeck.serve.cache.shared import EXPIRY_SECONDS
+from tests.minio import free_port
+from tests.serve.conftest import running_valkey
 from tests.serve.training import CpuServer
 
 USERS = "model.users"
@@ -35,7 +38,7 @@ def test_a_server_that_died_in_a_refresh_restarts_with_the_store_down(trainer, d
 
     with CpuServer(trainer.uri, disk=disk, poll=None) as server, monkeypatch.context() as patched:
         trainer.save(users=100, items=100)
-        patched.setattr(Patch, "lay_on", die_halfway)
+        patched.setattr(RowPatch, "lay_on", die_halfway)
         with pytest.raises(SystemExit):
             server.refresh()
     trainer.checkpointer.close()
@@ -131,3 +134,24 @@ def test_a_wrong_or_dead_shared_cache_changes_no_reply(finished, shared):
         shared.process.wait()
         finished.check(USERS, ids, server.lookup(USERS, ids))
         assert server.stats.answered[USERS].shared == 0
+
+
+def test_shared_rows_expire_and_a_refused_write_does_not_stop_reads(finished, shared, caplog):
+    ids = torch.arange(30)
+    with CpuServer(finished.uri, host_cache=0, shared_cache=shared.url) as server:
+        server.lookup(USERS, ids[:10])
+        assert all(0 < shared.ttl(key) <= EXPIRY_SECONDS for key in shared.scan_iter())
+        shared.config_set("maxmemory", 1)
+        for _ in range(3):
+            finished.check(USERS, ids, server.lookup(USERS, ids))
+        assert (shared.dbsize(), server.stats.answered[USERS].shared) == (10, 30)
+    assert caplog.text.count("the shared cache fails writes") == 1
+
+
+def test_a_valkey_in_cluster_mode_is_refused_by_name(finished, tmp_path):
+    options = "--cluster-enabled", "yes", "--cluster-port", str(free_port())
+    with (
+        running_valkey(tmp_path, *options) as shared,
+        pytest.raises(ConfigError, match="cluster mode"),
+    ):
+        CpuServer(finished.uri, shared_cache=shared.url)

@@ -13,11 +13,13 @@ import deltadeck
 from deltadeck import Damaged, StoreError
 from deltadeck.merge.planner import Bound
 from deltadeck.merge.run import Options, merge
-from deltadeck.mirror.version import Patch
+from deltadeck.mirror.version import RowPatch
 from deltadeck.store.backends.uri import open_store
 from deltadeck.store.catalog.catalog import Catalog
-from deltadeck.store.format import geometry, keys, records
+from deltadeck.store.catalog.tables import Tables
+from deltadeck.store.format import geometry
 from tests.exact import assert_same
+from tests.faults.forging import edit_head
 from tests.programs import eventually
 from tests.serve.training import CpuServer, GpuServer
 
@@ -41,6 +43,8 @@ def cost(server):
 def test_lookups_racing_with_updates_and_evictions_equal_their_checkpoint(
     trainer, kind, with_valkey, request
 ):
+    if kind is GpuServer:
+        request.getfixturevalue("device")
     url = request.getfixturevalue("shared").url if with_valkey else None
     options = {"host_cache": "8Ki", "gpu_cache": "4Ki", "poll": "1ms", "shared_cache": url}
     done, seen = threading.Event(), [0, 0, 0]
@@ -53,7 +57,7 @@ def test_lookups_racing_with_updates_and_evictions_equal_their_checkpoint(
             for name, rows in found.items():
                 trainer.check(name, ids[name], rows)
             weights = server.weights(ITEMS)[ITEMS]
-            assert_same(weights, trainer.history[weights.step][ITEMS])
+            assert_same(weights.cpu(), trainer.history[weights.step][ITEMS])
             seen[number] = found[USERS].step
 
     with kind(trainer.uri, **options) as server, ThreadPoolExecutor(3) as pool:
@@ -74,7 +78,7 @@ def test_lookups_racing_with_updates_and_evictions_equal_their_checkpoint(
 
 
 def test_new_rows_are_served_before_the_files_have_them(trainer, monkeypatch):
-    lay_on, checked = Patch.lay_on, []
+    lay_on, checked = RowPatch.lay_on, []
 
     def look_first(patch, matrix):
         trainer.check_all(server)
@@ -82,7 +86,7 @@ def test_new_rows_are_served_before_the_files_have_them(trainer, monkeypatch):
         lay_on(patch, matrix)
 
     with CpuServer(trainer.uri, host_cache="8Ki", poll=None) as server:
-        monkeypatch.setattr(Patch, "lay_on", look_first)
+        monkeypatch.setattr(RowPatch, "lay_on", look_first)
         trainer.save(users=500, items=500)
         server.refresh()
     assert checked == [2, 2]
@@ -194,17 +198,14 @@ def test_damage_is_an_error_and_the_last_checkpoint_stays(trainer, damage, tmp_p
     with CpuServer(trainer.uri, disk=tmp_path / "disk", poll=None) as server:
         files, store = set((tmp_path / "disk").iterdir()), open_store(trainer.uri)
         trainer.save(users=10, items=10)
-        key = keys.commit(Catalog(store).head, 0)
-        commit = records.fetch(store, key, records.Commit)
-        shard = commit.state.shards[1]
+        catalog = Catalog(store)
         if damage == "a flipped bit":
-            key = shard.chunks[0].object
-            data = bytearray(store.get(key, 1 << 20))
-            data[shard.chunks[0].offset] ^= 1
+            chunk = Tables(catalog.manifest(catalog.head)).shards(ITEMS)[0].chunks[-1]
+            data = bytearray(store.get(chunk.object, 1 << 20))
+            data[chunk.offset] ^= 1
+            store.put(chunk.object, data)
         else:
-            commit.state.shards[1] = replace(shard, digest=1)
-            data = records.encode(key, commit)
-        store.put(key, data)
+            edit_head(store, lambda s: replace(s, shards=[replace(x, digest=1) for x in s.shards]))
         with pytest.raises(Damaged):
             server.refresh()
         trainer.step = 1

@@ -41,7 +41,7 @@ def test_ids_may_be_a_list_an_array_or_a_tensor_of_any_shape(finished, kind):
         ):
             rows = server.lookup(USERS, ids)
             assert (type(rows), rows.step) == (torch.Tensor, 2)
-            assert_same(rows, users[torch.tensor(np.asarray(ids).astype(np.int64))])
+            assert_same(rows.cpu(), users[torch.tensor(np.asarray(ids).astype(np.int64))])
 
 
 def test_a_large_lookup_that_threads_share_is_exact(finished):
@@ -113,12 +113,12 @@ def test_async_insertion_marks_misses_only_above_its_hit_rate(finished, kind):
         rows = server.lookup(USERS, [*hot, 3999])
         assert rows.defaulted.tolist() == [False] * 19 + [True]
         assert rows[19].tolist() == [7] * 8
-        assert_same(rows[:19], finished.history[2][USERS][hot])
+        assert_same(rows[:19].cpu(), finished.history[2][USERS][hot])
         eventually(lambda: server.lookup(USERS, [*hot, 3999]).defaulted is None)
         finished.check(USERS, [*hot, 3999], server.lookup(USERS, [*hot, 3999]))
 
 
-def test_the_gpu_tier_fetches_a_repeated_id_once(finished):
+def test_the_gpu_tier_fetches_a_repeated_id_once(finished, device):
     with GpuServer(finished.uri, gpu_cache="40Ki", host_cache=0) as server:
         ids = [5, 6] * 50
         finished.check(USERS, ids, server.lookup(USERS, ids))

@@ -3,21 +3,17 @@
 import torch
 
 import deltadeck
-from deltadeck.serve.gpu.tier import GpuTier
 from deltadeck.serve.server import EmbeddingServer
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog import labels
 from tests.exact import assert_same
-
-GPU = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class GpuServer(EmbeddingServer):
-    """With no GPU, the GPU tier keeps its caches in host memory and Triton interprets it."""
+    """Needs the `device` fixture."""
 
     def __init__(self, uri, **options):
-        super().__init__(uri, device=GPU, **options)
-
-    def _gpu_tier(self, budget):
-        return GpuTier(self._tiers, self.device, budget)
+        super().__init__(uri, device=f"cuda:{torch.cuda.device_count() - 1}", **options)
 
 
 class CpuServer(EmbeddingServer):
@@ -44,8 +40,13 @@ class Trainer:
         """Give some rows new bytes, and return their ids."""
         rows = self.tensors[name].view(torch.uint8).view(len(self.tensors[name]), -1)
         ids = torch.randperm(len(rows), generator=self.random)[:count]
-        rows[ids] += torch.randint(1, 8, rows[ids].shape, dtype=torch.uint8, generator=self.random)
+        lowest = rows[:, :: self.tensors[name].element_size()]  # So that floats stay finite.
+        shape = lowest[ids].shape
+        lowest[ids] += torch.randint(1, 8, shape, dtype=torch.uint8, generator=self.random)
         return ids
+
+    def grow(self, **rows):
+        self.tensors |= {name: torch.cat([self.tensors[name], new]) for name, new in rows.items()}
 
     def save(self, **changes):
         for name, count in changes.items():
@@ -57,12 +58,15 @@ class Trainer:
         self.checkpointer.wait()
         return self.step
 
+    def tag(self, name, step):
+        labels.tag(open_store(self.uri), name, step)
+
     def roll_back(self, step):
         self.step = self.checkpointer.restore(step)
 
     def check(self, name, ids, rows):
         assert rows.defaulted is None
-        assert_same(rows, self.history[rows.step][name][ids])
+        assert_same(rows.cpu(), self.history[rows.step][name][ids])
 
     def check_all(self, server):
         """The server is at our step, and every row of it is right."""

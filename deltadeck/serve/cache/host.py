@@ -1,86 +1,72 @@
-"""One table's cache in host memory, in front of its file."""
+"""One table's cache in host memory, in front of its file. Threads and processes share it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+import copy
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from deltadeck.fingerprint import parallel
-from deltadeck.mirror import disk
-from deltadeck.mirror.version import Ids, Patch, Table
-from deltadeck.serve.cache import kernels
-from deltadeck.serve.cache.sets import FIRST_WEIGHT, WAYS, WHOLE
+from deltadeck.mirror import files
+from deltadeck.mirror.version import Ids, LocalTable, RowPatch
+from deltadeck.serve.cache import host_kernels
+from deltadeck.serve.cache.host_kernels import SET_BYTES, WAYS
+from deltadeck.serve.cache.memory import Memory, address
+from deltadeck.serve.cache.sets import FIRST_WEIGHT, WHOLE
 from deltadeck.store.io.sinks import Matrix
 
-Fates = NDArray[np.uint8]
-_THREAD_BYTES = 512 << 10
-"""Less work than this does not repay waking a thread."""
+_PREFILL_ROWS = 1 << 20
 
 
-def _aligned(size: int) -> NDArray[np.uint8]:
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+def set_bytes(width: int) -> int:
+    return WAYS * width + SET_BYTES
 
 
 def distinct(ids: Ids) -> tuple[Ids, Ids]:
     """Each id once, and where each of `ids` is among those."""
     unique, inverse = np.empty_like(ids), np.empty_like(ids)
-    return unique[: kernels.distinct(ids, unique, inverse)], inverse
+    return unique[: host_kernels.distinct(ids, unique, inverse)], inverse
 
 
 class HostCache:
-    """Not thread-safe."""
-
-    def __init__(self, table: Table, sets: int) -> None:
+    def __init__(self, memory: Memory, table: LocalTable, sets: int, first_rows: Ids) -> None:
+        """Its sets begin with `first_rows`, or else with the table's first rows."""
         self.table, self.sets = table, sets
-        rows, self.width = table.matrix.shape
-        slots = max(sets, 0) * WAYS
-        data = _aligned((rows if sets == WHOLE else slots) * self.width)
-        self._memory = table.matrix, data, _aligned(4 * slots), _aligned(4 * slots)
-        addresses = (array.ctypes.data for array in self._memory)
-        self._fields = np.zeros(kernels.FIELDS, np.int64)
-        self._fields[: kernels.MISSES] = rows, self.width, sets, *addresses, FIRST_WEIGHT
-        self._patch: Patch | None = None
-        self.row_shape, self.dtype = table.shape[1:], table.array_dtype
-        self.few = _THREAD_BYTES // self.width
-        """Up to this many ids are not worth a second thread."""
-        self.serve: Callable[[int, int, int], Any] = partial(kernels.serve, self._fields)
-        """Given the address of some ids, their count, and the address for their rows."""
+        rows, width = table.matrix.shape
+        self._data = memory.zeros((table.capacity if sets == WHOLE else sets * WAYS) * width)
+        self._lines = memory.zeros(max(sets, 0) * SET_BYTES)
+        self._clock = memory.zeros(16).view(np.int64)
+        self._clock[0] = FIRST_WEIGHT
         if sets == WHOLE:
-            data[:] = table.matrix.reshape(-1)
+            self._data[: table.matrix.size] = table.matrix.reshape(-1)
+        elif sets and len(first_rows):
+            host_kernels.prefill(self.fields(), np.sort(first_rows))
         else:
-            kernels.prefill(self._fields)
-            disk.expect_lookups(table)
+            for start in range(0, count := min(rows, sets * WAYS), _PREFILL_ROWS):
+                ids = np.arange(start, min(start + _PREFILL_ROWS, count))
+                host_kernels.prefill(self.fields(), ids)
 
-    def gather(
-        self, ids: Ids, out: Matrix, fates: Fates, deep: bool, threads: int = 1
-    ) -> Sequence[int]:
-        """Copy the cached rows, and with `deep` the others too. Counts misses, and ids outside."""
-        fields, target = self._fields, out.ctypes.data
-        if threads == 1 or len(ids) <= self.few:
-            counts: Sequence[int] = kernels.gather(fields, ids, target, fates, deep, 0)
-            return counts
-        arguments = fields.ctypes.data, ids.ctypes.data, len(ids), target, fates.ctypes.data, deep
-        call = np.array((*arguments, 0, 0, 0), np.int64)
-        parallel.run(kernels.gather_together, call.ctypes.data, threads)
-        return int(call[kernels.MISSED]), int(call[kernels.BEYOND])
+    def fields(self) -> Ids:
+        """The cache as the kernels take it, with the addresses of this process."""
+        arrays: tuple[Any, ...] = self.table.matrix, self._data, self._lines, self._clock
+        return np.array([*self.table.matrix.shape, self.sets, *map(address, arrays)], np.int64)
 
-    def admit(self, ids: Ids, fates: Fates) -> None:
-        """Cache the rows that `gather` missed."""
-        kernels.admit(self._fields, ids, fates, 0)
+    def expect_lookups(self) -> None:
+        if self.sets != WHOLE:
+            files.expect_random_reads(self.table.matrix)
+
+    def held_rows(self) -> Ids:
+        tags = self._lines.view(np.uint32).reshape(-1, SET_BYTES // 4)[:, :WAYS].astype(np.int64)
+        return tags[tags > 0] - 1
+
+    def grown(self, table: LocalTable) -> Self:
+        if self.sets == WHOLE:
+            tail = slice(self.table.matrix.size, table.matrix.size)
+            self._data[tail] = table.room[tail]
+        cache = copy.copy(self)
+        cache.table = table
+        return cache
 
     def insert(self, ids: Ids, rows: Matrix) -> None:
-        missed = np.full(len(ids), kernels.MISS, np.uint8)
-        kernels.admit(self._fields, ids, missed, rows.ctypes.data)
+        host_kernels.insert(self.fields(), ids, rows)
 
-    def update(self, patch: Patch) -> None:
-        """Until `settled`, a miss of one of these rows is read from the patch."""
-        self._patch = patch
-        self._fields[kernels.PATCH_COUNT :] = len(patch.ids), *(a.ctypes.data for a in patch)
-        kernels.update(self._fields, *patch)
-
-    def settled(self) -> None:
-        self._fields[kernels.PATCH_COUNT] = 0
-        self._patch = None
+    def update(self, patch: RowPatch) -> None:
+        host_kernels.update(self.fields(), *patch)

@@ -1,221 +1,263 @@
-"""The host cache's Numba kernels. A cache is an int64 array, whose fields are named below."""
+"""The lookup kernel: from raw ids to rows or their pooled sums, with no lock and without the GIL.
+
+It works on a block of ids at a time, in passes that each prefetch for the next. A table is an int64
+array, with the fields of its host cache and then those named below.
+"""
 
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import carray, int64, types, uint64
-from numba.extending import intrinsic
-from numpy.typing import NDArray
+from numba import carray, int64, uint64
 
-from deltadeck.fingerprint.intrinsics import (
-    copy,
-    fetch_add,
-    load32,
-    load64,
-    prefetch,
-    store32,
-    trailing_zeros,
-)
+from deltadeck.fingerprint.intrinsics import copy, fetch_add, load32, load64, prefetch
 from deltadeck.fingerprint.jit import inline, kernel, parallel_kernel
-from deltadeck.serve.cache import sets
-from deltadeck.serve.cache.sets import EPOCH, HALF_LIFE, MOST_HITS, WAYS, WHOLE
+from deltadeck.serve.cache.host_kernels import (
+    CACHE_FIELDS,
+    CLOCK,
+    DATA,
+    DISK,
+    LINES,
+    ROWS,
+    SCORES,
+    SET_BYTES,
+    SETS,
+    STAMP,
+    WAYS,
+    WIDTH,
+    Bytes,
+    Words,
+    add_hit,
+    admit,
+    age,
+    set_of,
+    way_of,
+)
+from deltadeck.serve.cache.intrinsics import (
+    AHEAD,
+    acquire32,
+    finish_loads,
+    in_memory,
+    pointer,
+    pool_bag,
+)
+from deltadeck.serve.cache.key_kernels import UNUSABLE, home, value_of
+from deltadeck.serve.cache.sets import WHOLE
 
-Words = NDArray[np.int64]
-Bytes = NDArray[np.uint8]
+KIND, DEFAULT, COUNTERS, PATCH_ROWS, PATCH, KEYS, NEW_KEYS, FIELDS = (
+    CACHE_FIELDS + offset for offset in (0, 1, 2, 3, 4, 6, 8, 10)
+)
+"""`PATCH`, `KEYS` and `NEW_KEYS` are each the address of an index and its size, or zeros.
 
-ROWS, WIDTH, SETS, DISK, DATA, TAGS, SCORES, WEIGHT, MISSES = range(9)
-# The rows that the table's file may still lack.
-PATCH_COUNT, PATCH_IDS, PATCH_ROWS = range(9, 12)
-FIELDS = 12
-# What became of an id.
+`PATCH` finds the rows that the cache and the file may still lack, among `PATCH_ROWS`. `NEW_KEYS`
+goes before `KEYS`, and holds the raw ids that it may still lack.
+"""
+GPU_COUNT, HOST_COUNT, SHARED_COUNT, DISK_COUNT, DEFAULT_COUNT = range(0, 40, 8)
+"""Offsets from `COUNTERS`."""
+
 HIT, MISS, OUTSIDE = range(3)
-
-# A `gather` that threads share: its arguments, then the next block and what they have counted.
-CACHE, IDS, COUNT, OUT, FATES, DEEP, CURSOR, MISSED, BEYOND = range(9)
+"""What became of an id. One that is outside the table gets the default row."""
+READ, READ_IF_IN_MEMORY, GIVE_UP, SKIP = range(4)
+"""What a miss does. With `SKIP` its row is left for the caller to fill."""
+UNPOOLED, SUM, MEAN = range(3)
+GAVE_UP, BAD_OFFSETS = -(1 << 40), -(1 << 52)
+"""Results that stay apart from each other, and from counts, when those of threads are added."""
 
 _BLOCK = 256
-_AHEAD = 8
-_set_of, _weight_at = inline(sets.set_of), inline(sets.weight_at)
-
-
-@intrinsic
-def _matching_ways(_: Any, tags: Any, tag: Any) -> Any:
-    """A bit for each tag of a set that equals `tag`, by one vector comparison."""
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        word = ir.IntType(32)
-        vector = ir.VectorType(word, WAYS)
-        held = builder.load(builder.inttoptr(args[0], vector.as_pointer()), align=4)
-        one = builder.insert_element(vector(None), builder.trunc(args[1], word), word(0))
-        equal = builder.icmp_signed("==", held, builder.shuffle_vector(one, one, vector(None)))
-        return builder.zext(builder.bitcast(equal, ir.IntType(WAYS)), ir.IntType(64))
-
-    return types.uint64(types.int64, types.int64), emit
-
-
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(types.int64), emit
+_MOST_CHECKS = 64
+"""Asking the kernel about more misses than this costs more than handing the call to a thread."""
+_ARGUMENTS = (
+    "int64[::1], int64[::1], uint8[:, ::1], uint8[::1], int64, int64, int64[::1], uint8[::1], int64"
+)
 
 
 @inline
-def _slot(tags: int, count: int, row: int) -> int:
-    """Where a cache of `count` sets holds a row, or -1. A tag is its row plus one."""
-    if count <= 0:
-        return row if count == WHOLE else -1
-    first = _set_of(row, count) * WAYS
-    ways = _matching_ways(tags + 4 * first, row + 1)
-    return first + trailing_zeros(ways) if ways else -1
+def _prefetch_homes(table: Words, field: int, keys: Words, size: int, homes: Words) -> None:
+    for i in range(size):
+        homes[i] = home(table[field + 1], keys[i])
+        prefetch(table[field] + 64 * homes[i])
 
 
 @inline
-def _on_disk(cache: Words, row: int) -> Any:
-    low, high = 0, cache[PATCH_COUNT]
-    while low < high:
-        middle = (low + high) >> 1
-        found = int64(load64(cache[PATCH_IDS] + 8 * middle))
-        if found == row:
-            return cache[PATCH_ROWS] + middle * cache[WIDTH]
-        low, high = (middle + 1, high) if found < row else (low, middle)
-    return cache[DISK] + row * cache[WIDTH]
+def _translate(table: Words, ids: Words, size: int, rows: Words, homes: Words) -> None:
+    """Find each id's row. One with none gets a row outside the table."""
+    for i in range(size):  # Each id is read once: the caller's other threads may write to them.
+        rows[i] = ids[i]
+    if not table[KEYS]:
+        return
+    _prefetch_homes(table, KEYS, rows, size, homes)
+    buckets, count = table[KEYS], table[KEYS + 1]
+    changes, changed = table[NEW_KEYS], table[NEW_KEYS + 1]
+    for i in range(size if changes else 0):
+        prefetch(changes + 64 * home(changed, rows[i]))
+    for i in range(size):
+        value = value_of(changes, changed, rows[i], home(changed, rows[i])) if changes else 0
+        value = value or value_of(buckets, count, rows[i], homes[i])
+        rows[i] = value - 1 if value < UNUSABLE else -1
 
 
-@kernel("UniTuple(int64, 2)(int64[::1], int64[::1], int64, uint8[::1], boolean, int64)")
-def gather(cache: Words, ids: Words, out: int, fates: Bytes, deep: bool, cursor: int) -> Any:
-    """Copy the cached rows, and with `deep` the others too. Counts misses, and ids outside.
+@inline
+def _locate(
+    table: Words, rows: Words, size: int, sources: Words, lines: Words, stamps: Words, fates: Bytes
+) -> tuple[int, int]:
+    """Find each row's address, and note the set and stamp of each that is in a set.
 
+    A miss gets its address in the file. Counts the misses, and the rows outside the table.
+    """
+    width, count, data, disk = table[WIDTH], table[SETS], table[DATA], table[DISK]
+    patch, limit, weight = table[PATCH], uint64(table[ROWS]), int64(load64(table[CLOCK]))
+    misses = outside = 0
+    if patch:
+        _prefetch_homes(table, PATCH, rows, size, stamps)
+    for i in range(size if count > 0 else 0):
+        lines[i] = set_of(rows[i], count)
+        prefetch(table[LINES] + SET_BYTES * lines[i])
+        prefetch(table[LINES] + SET_BYTES * lines[i] + SCORES)
+    for i in range(size):
+        row, number = rows[i], lines[i]
+        fates[i], lines[i] = HIT, 0
+        place = value_of(patch, table[PATCH + 1], row, stamps[i]) if patch else 0
+        if uint64(row) >= limit:
+            sources[i], fates[i] = table[DEFAULT], OUTSIDE
+            outside += 1
+        elif place:
+            sources[i] = table[PATCH_ROWS] + (place - 1) * width
+        elif count == WHOLE:
+            sources[i] = data + row * width
+        else:
+            line, way = table[LINES] + SET_BYTES * number, -1
+            if count:
+                stamps[i] = acquire32(line + STAMP)
+                way = -1 if stamps[i] & 1 else way_of(line, row)
+            if way >= 0:
+                sources[i], lines[i] = data + (number * WAYS + way) * width, line
+                add_hit(line, way, weight)
+            else:
+                sources[i], fates[i] = disk + row * width, MISS
+                misses += 1
+    return misses, outside
+
+
+@inline
+def _recheck(
+    table: Words, rows: Words, size: int, sources: Words, lines: Words, stamps: Words, fates: Bytes
+) -> int:
+    """Make a miss of each hit whose set has been written to since it was found, and count them."""
+    finish_loads()
+    lost = 0
+    for i in range(size if table[SETS] > 0 else 0):
+        if lines[i] and int64(load32(lines[i] + STAMP)) != stamps[i]:
+            sources[i], lines[i], fates[i] = table[DISK] + rows[i] * table[WIDTH], 0, MISS
+            lost += 1
+    return lost
+
+
+@inline
+def _prefetch_row(source: int, width: int) -> None:
+    for line in range(0, min(width, 512), 64):
+        prefetch(source + line)
+
+
+@kernel(f"int64({_ARGUMENTS})")
+def lookup(
+    table: Words,
+    ids: Words,
+    out: Bytes,
+    fates: Bytes,
+    on_miss: int,
+    pooling: int,
+    offsets: Words,
+    weights: Bytes,
+    cursor: int,
+) -> int:
+    """Fill `out` with a row for each id, or for each bag, and `fates` with what became of each id.
+
+    Returns the number of ids that are outside or were skipped, or `GAVE_UP` or `BAD_OFFSETS`.
     Threads may share a call: each takes its next block from the word at `cursor`, if that is not 0.
     """
-    rows, width, count, data = cache[ROWS], cache[WIDTH], cache[SETS], cache[DATA]
-    tags, scores, weight = cache[TAGS], cache[SCORES], cache[WEIGHT]
-    sources = np.empty(min(_BLOCK, len(ids)), np.int64)
-    misses, outside, start = 0, 0, -_BLOCK
+    width, count, bags = table[WIDTH], len(ids), len(out)
+    step = max(_BLOCK * bags // max(count, 1), 1) if pooling else _BLOCK
+    bounds = np.empty(min(step, bags) + 1, np.int64)
+    scratch = np.empty((4, min(2 * _BLOCK, count) + AHEAD), np.int64)
+    seen = missed = outside = 0
+    first = -step
     while True:
-        start = fetch_add(cursor, uint64(_BLOCK)) if cursor else start + _BLOCK
-        size = min(_BLOCK, len(ids) - start)
-        if size <= 0:
-            return misses, outside
-        for i in range(size if count > 0 else 0):
-            line = 4 * WAYS * _set_of(ids[start + i], count)
-            prefetch(tags + line)
-            prefetch(scores + line)
-        for i in range(size):
-            row = ids[start + i]
-            if row < 0 or row >= rows:
-                sources[i], fates[start + i] = 0, OUTSIDE
-                outside += 1
-                continue
-            slot = _slot(tags, count, row)
-            if slot < 0:
-                sources[i] = _on_disk(cache, row) if deep else 0
-                fates[start + i] = MISS
-                misses += 1
-                continue
-            sources[i], fates[start + i] = data + slot * width, HIT
-            if count > 0:
-                score = int64(load32(scores + 4 * slot))
-                if score < MOST_HITS * weight:
-                    store32(scores + 4 * slot, uint64(score + weight))
-        target = out + start * width
-        for i in range(-_AHEAD, size):
-            if i + _AHEAD < size:
-                for line in range(0, min(width, 512), 64):
-                    prefetch(sources[i + _AHEAD] + line)
-            if i >= 0 and sources[i]:
+        first = fetch_add(cursor, uint64(step)) if cursor else first + step
+        here = min(step, bags - first)
+        if here <= 0:
+            break
+        start, size = first, here
+        if pooling:
+            for b in range(here + 1):
+                bounds[b] = offsets[first + b] if first + b < len(offsets) else count
+                if not (bounds[b - 1] if b else 0) <= bounds[b] <= (count if first + b else 0):
+                    return BAD_OFFSETS
+            start, size = bounds[0], bounds[here] - bounds[0]
+            if size + AHEAD > scratch.shape[1]:
+                scratch = np.empty((4, size + AHEAD), np.int64)
+        rows, sources, lines, stamps = scratch[0], scratch[1], scratch[2], scratch[3]
+        fate, target = fates[start:], int64(out.ctypes.data) + first * width
+        _translate(table, ids[start:], size, rows, stamps)
+        misses, beyond = _locate(table, rows, size, sources, lines, stamps, fate)
+        seen, outside, lost = seen + size, outside + beyond, 0
+        while True:
+            misses += lost
+            if misses and on_miss != READ:
+                if on_miss == GIVE_UP or (on_miss != SKIP and missed + misses > _MOST_CHECKS):
+                    return GAVE_UP
+                for i in range(size):
+                    if fate[i] == MISS and on_miss == SKIP:
+                        sources[i] = table[DEFAULT]
+                    elif fate[i] == MISS and not in_memory(sources[i], width):
+                        return GAVE_UP
+            for i in range(min(AHEAD, size)):
+                _prefetch_row(sources[i], width)
+            for b in range(here if pooling else 0):
+                at, length = bounds[b] - start, bounds[b + 1] - bounds[b]
+                scale = int64(weights.ctypes.data) + bounds[b] * (8 if table[KIND] == 1 else 4)
+                addresses, divisor = int64(sources.ctypes.data) + 8 * at, length * (pooling == MEAN)
+                scale = scale if len(weights) else 0
+                pool_bag(table[KIND], target + b * width, addresses, scale, length, width, divisor)
+            for i in range(0 if pooling else size):
+                if i + AHEAD < size:
+                    _prefetch_row(sources[i + AHEAD], width)
                 copy(target + i * width, sources[i], width)
+            lost = _recheck(table, rows, size, sources, lines, stamps, fate)
+            if not lost:
+                break
+        missed += misses
+        if misses and on_miss != SKIP and table[SETS] > 0:
+            weight, added = int64(load64(table[CLOCK])), 0
+            for i in range(size):
+                if fate[i] == MISS:
+                    added += admit(table, rows[i], sources[i], weight)
+            age(table, added)
+    if table[COUNTERS]:
+        fetch_add(table[COUNTERS] + HOST_COUNT, uint64(seen - missed - outside))
+        if missed and on_miss != SKIP:
+            fetch_add(table[COUNTERS] + DISK_COUNT, uint64(missed))
+    return outside + missed * (on_miss == SKIP)
+
+
+@inline
+def _array(address: int, shape: Any, dtype: Any) -> Any:
+    return carray(pointer(address), shape, dtype)
 
 
 @parallel_kernel
-def gather_together(address: int) -> None:
-    call = carray(_pointer(address), BEYOND + 1, np.int64)
-    cache = carray(_pointer(call[CACHE]), FIELDS, np.int64)
-    ids = carray(_pointer(call[IDS]), call[COUNT], np.int64)
-    fates = carray(_pointer(call[FATES]), call[COUNT], np.uint8)
-    misses, outside = gather(cache, ids, call[OUT], fates, call[DEEP] != 0, address + 8 * CURSOR)
-    fetch_add(address + 8 * MISSED, uint64(misses))
-    fetch_add(address + 8 * BEYOND, uint64(outside))
+def lookup_together(address: int) -> None:
+    """The words at `address` are a cursor, the result, and `lookup`'s arguments and their sizes."""
+    call = _array(address, 14, np.int64)
+    table, ids = _array(call[2], FIELDS, np.int64), _array(call[3], call[4], np.int64)
+    out = _array(call[5], (call[6], table[WIDTH]), np.uint8)
+    fates, on_miss, pooling = _array(call[7], len(ids), np.uint8), call[8], call[9]
+    offsets, weights = _array(call[10], call[11], np.int64), _array(call[12], call[13], np.uint8)
+    result = lookup(table, ids, out, fates, on_miss, pooling, offsets, weights, address)
+    fetch_add(address + 8, uint64(result))
 
 
-@kernel("void(int64[::1], int64[::1], uint8[::1], int64)")
-def admit(cache: Words, ids: Words, fates: Bytes, rows: int) -> None:
-    """Cache the rows that were missed: from the disk, or from `rows`, which lie as `ids` do."""
-    count, width, tags, scores = cache[SETS], cache[WIDTH], cache[TAGS], cache[SCORES]
-    if count <= 0:
-        return
-    for i in range(len(ids)):
-        row = ids[i]  # Checked again: the caller's other threads may have written to the ids.
-        if fates[i] != MISS or not 0 <= row < cache[ROWS]:
-            continue
-        slot, score = _slot(tags, count, row), 0
-        if slot >= 0:
-            score = min(int64(load32(scores + 4 * slot)), MOST_HITS * cache[WEIGHT])
-        else:
-            first, lowest = _set_of(row, count) * WAYS, 1 << 62
-            for way in range(WAYS):
-                lowest = min(lowest, int64(load32(scores + 4 * (first + way))) * WAYS + way)
-            slot = first + lowest % WAYS
-            source = rows + i * width if rows else _on_disk(cache, row)
-            copy(cache[DATA] + slot * width, source, width)
-            store32(tags + 4 * slot, uint64(row + 1))
-            cache[MISSES] += 1
-        store32(scores + 4 * slot, uint64(score + cache[WEIGHT]))
-    if cache[MISSES] >= EPOCH * HALF_LIFE * WAYS * count:
-        for slot in range(count * WAYS):
-            store32(scores + 4 * slot, load32(scores + 4 * slot) >> uint64(EPOCH))
-        cache[MISSES] = 0
-    cache[WEIGHT] = _weight_at(cache[MISSES], count)
-
-
-@kernel("int64(int64[::1], int64, int64, int64)")
-def serve(cache: Words, address: int, count: int, out: int) -> int:
-    """`gather` and `admit` in one call. Counts the misses, or gives -1 if an id is outside."""
-    ids, fates = np.empty(count, np.int64), np.empty(count, np.uint8)
-    copy(int64(ids.ctypes.data), address, 8 * count)
-    misses, outside = gather(cache, ids, out, fates, True, 0)
-    if outside:
-        return -1
-    if misses:
-        admit(cache, ids, fates, 0)
-    return int(misses)
-
-
-@kernel("void(int64[::1])")
-def prefill(cache: Words) -> None:
-    """Fill an empty cache with the table's first rows, which any miss will displace."""
-    count, width = cache[SETS], cache[WIDTH]
-    for row in range(min(count * WAYS, cache[ROWS])):
-        first = _set_of(row, count) * WAYS
-        empty = _matching_ways(cache[TAGS] + 4 * first, 0)
-        if empty:
-            slot = first + trailing_zeros(empty)
-            store32(cache[TAGS] + 4 * slot, uint64(row + 1))
-            copy(cache[DATA] + slot * width, cache[DISK] + row * width, width)
-
-
-@kernel("void(int64[::1], int64[::1], uint8[:, ::1])")
-def update(cache: Words, ids: Words, rows: Bytes) -> None:
-    width = cache[WIDTH]
-    for i in range(len(ids)):
-        slot = _slot(cache[TAGS], cache[SETS], ids[i])
-        if slot >= 0:
-            copy(cache[DATA] + slot * width, int64(rows.ctypes.data) + i * width, width)
-
-
-@kernel("int64(int64[::1], int64[::1], int64[::1])")
-def distinct(ids: Words, unique: Words, inverse: Words) -> int:
-    """As `np.unique` with `return_inverse`, by hashing and so unsorted. Returns the count."""
-    size, count = 2 * len(ids), 0
-    seen = np.full(size, -1, np.int32)
-    for i in range(len(ids)):
-        place = _set_of(ids[i], size)
-        while seen[place] >= 0 and unique[seen[place]] != ids[i]:
-            place = place + 1 if place + 1 < size else 0
-        if seen[place] < 0:
-            seen[place], unique[count] = count, ids[i]
-            count += 1
-        inverse[i] = seen[place]
-    return count
+@kernel("void(int64[::1], int64[::1], int64[::1])")
+def translate(table: Words, ids: Words, rows: Words) -> None:
+    """Find the row of each raw id, or -1."""
+    homes = np.empty(_BLOCK, np.int64)
+    for start in range(0, len(ids), _BLOCK):
+        _translate(table, ids[start:], min(_BLOCK, len(ids) - start), rows[start:], homes)

@@ -6,23 +6,25 @@ a count of hits in which old ones have faded. A table that fits its share is hel
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from deltadeck.mirror.version import Patch, Table, Version
+import numpy as np
+
+from deltadeck.mirror.version import Ids, LocalTable, RowPatch
 
 WAYS = 16
+"""In the host cache, the last of a set's tags is its stamp, which leaves 15 slots."""
 WHOLE = -1
-"""In place of a number of sets."""
+"""Stands in place of a number of sets for a table that is held whole."""
 SLOT_BYTES = 12
-"""Beside its row: a tag, a score and, on a GPU, a claim."""
+"""The most that a slot takes beside its row: a tag, a score and, on a GPU, a claim."""
 MAX_ROWS = (1 << 31) - 1
 """Tags have 32 bits. A longer table is cached whole or not at all."""
 MULTIPLIER = 2654435769
 
 FIRST_WEIGHT = 256
 HALF_LIFE = 4
-"""In misses for each slot."""
+"""The weight doubles after this many misses for each slot."""
 MOST_HITS = 16
 """A score stops here, so that a row that has gone cold soon leaves, and a hot one is only read."""
 EPOCH = 16
@@ -38,68 +40,89 @@ def weight_at(misses: int, sets: int) -> int:
     return int(FIRST_WEIGHT * 2.0 ** (misses / (HALF_LIFE * WAYS * sets)))
 
 
-def divide(budget: int, tables: dict[str, Table]) -> dict[str, int]:
-    """The sets of each table. Shares are equal, and what a small table leaves goes to the rest."""
+def divide(
+    budget: int, tables: dict[str, LocalTable], set_bytes: Callable[[int], int]
+) -> dict[str, int]:
+    """The sets of each table. Shares are equal, and what a small table leaves goes to the rest.
+
+    `set_bytes` gives the size of a set from the width of a row.
+    """
     plan = {}
-    cached = sorted((t for t in tables.values() if t.has_rows), key=lambda t: t.matrix.size)
+    cached = sorted((t for t in tables.values() if t.has_rows), key=lambda t: len(t.room))
     for number, table in enumerate(cached):
         share = budget // (len(cached) - number)
-        rows, width = table.matrix.shape
-        if rows * width <= share:
-            plan[table.name], budget = WHOLE, budget - rows * width
+        if len(table.room) <= share:
+            plan[table.name], budget = WHOLE, budget - len(table.room)
             continue
-        sets = share // (WAYS * (width + SLOT_BYTES)) if rows <= MAX_ROWS else 0
-        # Rounded, so that a small tensor that grows does not empty every other table's cache.
+        rows, width = table.matrix.shape
+        sets = share // set_bytes(width) if rows <= MAX_ROWS else 0
+        # Rounded, so that a small tensor that grows does not resize every other table's cache.
         coarse = max(sets.bit_length() - 7, 0)
         plan[table.name], budget = sets >> coarse << coarse, budget - share
     return plan
 
 
 class Cache(Protocol):
-    table: Table
+    table: LocalTable
     sets: int
 
-    def update(self, patch: Patch) -> None:
+    def held_rows(self) -> Ids:
+        """The rows that its sets hold."""
+
+    def grown(self, table: LocalTable) -> Self:
+        """A cache in the same memory, for its table with more rows."""
+
+    def update(self, patch: RowPatch) -> None:
         """Replace those of these rows that it holds."""
 
 
-class Tier(Protocol):
-    """Moves to a new checkpoint in two steps, of which only the second holds up lookups."""
-
-    def prepare(self, version: Version) -> None: ...
-
-    def switch(self, version: Version) -> None: ...
-
-
 AnyCache = TypeVar("AnyCache", bound=Cache)
+NO_ROWS: Ids = np.empty(0, np.int64)
 
 
 class Caches(Generic[AnyCache]):
-    """A cache for each table, within one budget."""
+    """A cache for each table, within one budget. They move to the next version in two steps."""
 
     def __init__(
-        self,
-        budget: int,
-        make: Callable[[Table, int], AnyCache],
-        exclusive: Callable[[], AbstractContextManager[Any]],
+        self, make: Callable[[LocalTable, int, Ids], AnyCache], set_bytes: Callable[[int], int]
     ) -> None:
-        self._budget, self._make, self._exclusive = budget, make, exclusive
+        """`make` is given a table, a number of sets, and the rows that the cache begins with."""
+        self._make, self._set_bytes = make, set_bytes
         self.of: dict[str, AnyCache] = {}
-        self._next: dict[str, AnyCache] = {}
+        self._plan: dict[str, int] = {}
+        self._carried: dict[str, Ids] = {}
 
-    def prepare(self, version: Version) -> None:
-        plan, self._next = divide(self._budget, version.tables), {}
-        for name in self.of:
-            table, sets = self.of[name].table, self.of[name].sets
-            if table is version.tables.get(name) and sets == plan[name]:
-                self._next[name] = self.of[name]
+    def empty(self, table: LocalTable) -> AnyCache:
+        return self._make(table, 0, NO_ROWS)
+
+    def release(self, tables: dict[str, LocalTable], budget: int) -> bool:
+        """Empty each cache that cannot serve the next tables. True if there was one.
+
+        Once no lookup uses them, their memory is free for their successors.
+        """
+        self._plan, self._carried = divide(budget, tables, self._set_bytes), {}
+        unfit = {n: c for n, c in self.of.items() if c.sets and not self._fits(c, tables.get(n))}
+        for name, cache in unfit.items():
+            if name in tables and tables[name].identity == cache.table.identity:
+                self._carried[name] = cache.held_rows()
+        self.of = self.of | {name: self.empty(cache.table) for name, cache in unfit.items()}
+        return bool(unfit)
+
+    def prepare(self, tables: dict[str, LocalTable]) -> dict[str, AnyCache]:
+        """The caches for the tables that `release` was given. Their patches are not yet applied."""
+        caches = {}
+        for name, sets in self._plan.items():
+            cache, table = self.of.get(name), tables[name]
+            if cache and self._fits(cache, table):
+                caches[name] = cache if cache.table is table else cache.grown(table)
             else:
-                with self._exclusive():  # Its memory goes before its successor's comes.
-                    self.of[name] = self._make(table, 0)
-        for name in plan.keys() - self._next.keys():
-            self._next[name] = self._make(version.tables[name], plan[name])
+                caches[name] = self._make(table, sets, self._carried.pop(name, NO_ROWS))
+        return caches
 
-    def switch(self, version: Version) -> None:
-        self.of, self._next = self._next, {}
-        for name in version.patches.keys() & self.of.keys():
-            self.of[name].update(version.patches[name])
+    def _fits(self, cache: AnyCache, table: LocalTable | None) -> bool:
+        return (
+            table is not None
+            and (table.identity, self._plan.get(table.name)) == (cache.table.identity, cache.sets)
+            and len(table.matrix) >= len(cache.table.matrix)
+            and (cache.sets != WHOLE or table.capacity == cache.table.capacity)
+        )

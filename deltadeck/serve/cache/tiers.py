@@ -1,211 +1,231 @@
 """Answers lookups from the host cache, the shared cache and the disk, at exactly one checkpoint.
 
-One lock covers a lookup and the switch to the next checkpoint. All that is slow about a switch
-comes before it, or after: lookups read changed rows from the journal until the files have them.
+A lookup takes no lock. It registers with the current view and reads only that, and whoever installs
+the next view waits for the last one's readers before changing anything that they could read.
 """
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.errors import DeltaDeckError, NoCheckpoint
-from deltadeck.mirror.version import Ids, Table, Version
+from deltadeck.errors import ConfigError, DeltaDeckError, NoCheckpoint
+from deltadeck.mirror.version import Ids, take
 from deltadeck.serve.cache import kernels, lookups
 from deltadeck.serve.cache.gate import Gate
-from deltadeck.serve.cache.host import Fates, HostCache, distinct
-from deltadeck.serve.cache.lookups import Defaults
-from deltadeck.serve.cache.sets import Caches, Tier
+from deltadeck.serve.cache.host import distinct
+from deltadeck.serve.cache.lookups import Bags, Default, Defaults
 from deltadeck.serve.cache.shared import SharedTier
+from deltadeck.serve.cache.view import Fates, TableView, View
 from deltadeck.store.io.sinks import Matrix
 
-Marks = NDArray[np.bool_] | None
+Result = TypeVar("Result")
+Defaulted = NDArray[np.bool_] | None
 _MOST_INSERTIONS = 64
 """Beyond this backlog a lookup fetches its own misses."""
+_THREAD_BYTES = 512 << 10
+"""Less work than this does not repay waking a thread."""
+_DRAIN_SECONDS = 0.0002
 
 
-@dataclass(slots=True)
-class Answered:
-    """How many ids of a table each tier has answered."""
-
-    gpu: int = 0
-    host: int = 0
-    shared: int = 0
-    disk: int = 0
-    default: int = 0
+class WouldWait(Exception):
+    """A lookup that must not wait needs a row from the disk or from the shared cache."""
 
 
 class Found(NamedTuple):
     rows: NDArray[Any]
-    defaulted: Marks
+    defaulted: Defaulted
     """Which ids got the default vector. None if none did."""
 
 
 class Tiers:
-    def __init__(
-        self, budget: int, shared: SharedTier | None, defaults: Defaults, async_above: float | None
-    ) -> None:
-        self.lock, self.gate = threading.Lock(), Gate()
-        self.defaults, self._async_above, self._shared = defaults, async_above, shared
-        self.host = Caches(budget, HostCache, lambda: self.lock)
-        self.tiers: list[Tier] = [self.host, *([shared] if shared else [])]
-        self.direct = shared is None and async_above is None
-        """Whether a miss of the host cache goes straight to the disk."""
+    """The arguments are `EmbeddingServer`'s."""
+
+    def __init__(self, shared_cache: str | None, default: Default, async_above: float | None):
+        if async_above is not None and not (
+            isinstance(async_above, int | float) and 0 <= async_above <= 1
+        ):
+            raise ConfigError(f"async_above is {async_above!r}; give a hit rate from 0 to 1")
+        self.defaults, self._async_above = Defaults(default), async_above
+        self.shared = SharedTier(shared_cache) if shared_cache else None
+        self.gate = Gate()
         self.threads: Callable[[], int] = lambda: 1
-        """How many may share a large lookup."""
-        self.version: Version | None = None
+        """How many threads may share a large lookup."""
+        self.view: View | None = None
         self.absence = "no checkpoint has been loaded yet"
-        self.answered: dict[str, Answered] = defaultdict(Answered)
         self._inserter = ThreadPoolExecutor(1, "deltadeck-insert")
-        self._insertions = 0
+        self._insertions = threading.Semaphore(_MOST_INSERTIONS)
 
-    def current(self) -> Version:
-        if (version := self.version) is None:
+    def current(self) -> View:
+        if (view := self.view) is None:
             raise NoCheckpoint(f"there is nothing to serve: {self.absence}")
-        return version
+        return view
 
-    def publish(self, version: Version) -> None:
-        for tier in self.tiers:
-            tier.prepare(version)
-        with self.gate.switch(), self.lock:
+    def read(self, action: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `action` with the current view and these arguments."""
+        token = object()
+        while True:
+            view = self.view or self.current()
             try:
-                for tier in self.tiers:
-                    tier.switch(version)
-            except BaseException:  # Nothing is served from a tier that is half switched.
-                self.version, self.host.of = None, {}
-                raise
-            self.version = version
-        for name, patch in version.patches.items():
-            patch.lay_on(version.tables[name].matrix)
-        with self.lock:
-            for name in version.patches.keys() & self.host.of.keys():
-                self.host.of[name].settled()
-            version.patches = {}
+                view.readers.add(token)
+                if view is self.view:  # Otherwise `install` may have missed the token.
+                    return action(view, *arguments)
+            finally:
+                view.readers.discard(token)
+
+    def install(self, view: View) -> None:
+        """Make new lookups read this view, and return once none reads an earlier one."""
+        for table in view.of.values():
+            table.cache.expect_lookups()
+        old = self.view
+        with self.gate.switch() if old and old.checkpoint is not view.checkpoint else nullcontext():
+            self.view = view
+        while old and old.readers:
+            time.sleep(_DRAIN_SECONDS)
 
     def disown(self) -> None:
-        """In a forked child, where the parent's threads may have left locks held."""
-        self.lock, self.gate, self.version = threading.Lock(), Gate(), None
+        """Serve nothing in a forked child, where the parent's threads may have left locks held."""
+        self.gate, self.view = Gate(), None
         self.absence = "the server belongs to the parent process; open one after the fork"
 
     def close(self) -> None:
-        with self.lock:
-            self.version, self.absence = None, "the server is closed"
-            self.host.of, self.tiers = {}, []
+        self.view, self.absence = None, "the server is closed"
         self._inserter.shutdown(cancel_futures=True)
-        if self._shared:
-            self._shared.close()
+        if self.shared:
+            self.shared.close()
 
-    def lookup(self, wanted: Mapping[str, Ids]) -> tuple[int, dict[str, Found]]:
-        """The step, and for each table its rows in the shape of its ids."""
-        with self.lock:
-            step = self.current().checkpoint.step
-            return step, {name: self.find(name, ids) for name, ids in wanted.items()}
-
-    def whole(self, names: Sequence[str]) -> dict[str, NDArray[Any]]:
-        """Copies of whole tensors. The caller has pinned the checkpoint."""
-        version, found = self.current(), {}
-        patches = version.patches
-        for name in names:
-            if name not in version.tables:
-                raise lookups.unknown(name, version.tables, version.checkpoint.step)
-            table = version.tables[name]
-            matrix = table.matrix.copy()
-            if name in patches:
-                patches[name].lay_on(matrix)
-            found[name] = np.ndarray(table.shape, table.array_dtype, matrix)
-        return found
-
-    # The caller holds the lock for all that follows.
-
-    def find(self, name: str, ids: Ids) -> Found:
-        cache = self.host.of.get(name)
-        if cache is None:
-            return self._unknown(name, ids)
-        table, flat = cache.table, ids.ravel()
-        out = np.empty((len(flat), cache.width), np.uint8)
-        marks = self.fetch(name, flat, out, self.answered[name], self._async_above is not None)
-        rows = np.ndarray(ids.shape + table.shape[1:], table.array_dtype, out)
+    def find(
+        self,
+        view: View,
+        name: str,
+        ids: Ids,
+        bags: Bags | None = None,
+        by_row: bool = False,
+        wait: bool = True,
+    ) -> Found:
+        """The rows of some ids in the shape of the ids, or one row for each bag."""
+        table = view.of.get(name)
+        if table is None:
+            return self._unknown(view, name, ids, bags)
+        if by_row:
+            table = table.by_row
+        out = np.empty((bags.size if bags else ids.size, table.width), np.uint8)
+        marks = self.fill(view, table, ids.ravel(), out, bags, wait, self._async_above is not None)
+        shape = (bags.size,) if bags else ids.shape
+        rows = np.ndarray(shape + table.row_shape, table.table.array_dtype, out)
         return Found(rows, None if marks is None else marks.reshape(ids.shape))
 
-    def fetch(self, name: str, ids: Ids, out: Matrix, answered: Answered, lazy: bool) -> Marks:
+    def fill(
+        self,
+        view: View,
+        table: TableView,
+        ids: Ids,
+        out: Matrix,
+        bags: Bags | None = None,
+        wait: bool = True,
+        lazy: bool = False,
+    ) -> Defaulted:
         """Fill `out`. If `lazy`, misses may get the default vector and be fetched later."""
-        cache, fates = self.host.of[name], np.empty(len(ids), np.uint8)
-        deep = not lazy and self._shared is None
-        misses, outside = cache.gather(ids, out, fates, deep, self.threads())
-        if outside:
-            self.check_outside(cache.table, ids[fates == kernels.OUTSIDE])
-        hits, marks = len(ids) - misses - outside, None
-        answered.host += hits
-        if misses and deep:
-            cache.admit(ids, fates)
-            answered.disk += misses
-        elif misses:
-            places = np.flatnonzero(fates == kernels.MISS)
-            missed = ids[places]
-            if lazy and self.defer(hits / len(ids), lambda: self._insert(name, missed)):
-                marks = fates != kernels.HIT
-            else:
-                out[places] = self._below(cache, missed, answered)
-        if outside and marks is None:
-            marks = fates == kernels.OUTSIDE
-        if marks is not None:
-            out[marks] = self.defaults.row(cache.table)
-            answered.default += int(marks.sum())
+        if not wait and table.keys_on_disk:
+            raise WouldWait
+        threads = 1
+        if len(ids) * table.width > _THREAD_BYTES and len(view.readers) == 1:
+            threads = self.threads()
+        if lazy or self.shared:
+            on_miss = kernels.SKIP if wait and not bags else kernels.GIVE_UP
+        else:
+            on_miss = kernels.READ if wait else kernels.READ_IF_IN_MEMORY
+        fates = np.zeros(len(ids), np.uint8)
+        unanswered = table.lookup(ids, out, fates, on_miss, bags, threads)
+        if unanswered > 0:
+            return self._complete(view, table, ids, out, fates, on_miss == kernels.SKIP, lazy)
+        if unanswered == 0:
+            return None
+        if not (wait and bags):
+            raise WouldWait
+        rows = np.empty((len(ids), table.width), np.uint8)
+        marks = self.fill(view, table, ids, rows, lazy=lazy)
+        table.pool(rows, out, bags)
         return marks
 
-    def check_outside(self, table: Table, ids: Ids) -> None:
-        if len(ids) and self.defaults.vector(table.name) is None:
-            raise lookups.outside(table, ids[0], self.current().checkpoint.step)
+    def check_outside(self, view: View, table: TableView, ids: Ids) -> None:
+        """Raise for ids that have no row, unless there is a default vector."""
+        if len(ids) and not self.defaults.check(table.table):
+            raise lookups.outside(table.table, ids[0], table.keys is not None, view.step)
 
-    def defer(self, hit_rate: float, insert: Callable[[], object]) -> bool:
+    def defer(self, hit_rate: float, insert: Callable[[View], object]) -> bool:
         """Have misses inserted in the background, if that is allowed at this hit rate."""
         threshold = self._async_above
-        if threshold is None or hit_rate < threshold or self._insertions >= _MOST_INSERTIONS:
+        if threshold is None or hit_rate < threshold or not self._insertions.acquire(False):
             return False
 
         def run() -> None:
-            with self.lock, suppress(DeltaDeckError, KeyError):  # The table may have gone since.
-                self._insertions -= 1
-                self.current()
-                insert()
+            self._insertions.release()
+            with suppress(DeltaDeckError, KeyError):  # The table may have gone since.
+                self.read(insert)
 
-        self._insertions += 1
-        self._inserter.submit(run)
+        try:
+            self._inserter.submit(run)
+        except RuntimeError:  # The server is being closed.
+            return False
         return True
 
-    def _insert(self, name: str, ids: Ids) -> None:
-        out = np.empty((len(ids), self.host.of[name].width), np.uint8)
-        self.fetch(name, ids, out, Answered(), lazy=False)
+    def _complete(
+        self,
+        view: View,
+        table: TableView,
+        ids: Ids,
+        out: Matrix,
+        fates: Fates,
+        skipped: bool,
+        lazy: bool,
+    ) -> Defaulted:
+        """Deal with the ids that are outside the table, and with misses if they were skipped."""
+        marks = fates == kernels.OUTSIDE
+        self.check_outside(view, table, ids[marks])
+        if skipped and len(places := np.flatnonzero(fates == kernels.MISS)):
+            missed, name = table.rows_of(ids[places]), table.table.name
 
-    def _below(self, cache: HostCache, missed: Ids, answered: Answered) -> Matrix:
+            def insert(view: View) -> None:
+                table = view.of[name].uncounted
+                self.fill(view, table, missed, np.empty((len(missed), table.width), np.uint8))
+
+            if lazy and self.defer(np.count_nonzero(fates == kernels.HIT) / len(ids), insert):
+                self.defaults.check(table.table)
+                marks[places] = True
+            else:
+                out[places] = self._below(table, missed)
+        table.count("default", count := int(np.count_nonzero(marks)))
+        return marks if count else None
+
+    def _below(self, table: TableView, missed: Ids) -> Matrix:
         """Rows from under the host cache, each fetched once."""
         ids, inverse = distinct(missed)
-        if self._shared:
-            rows, found = self._shared.get(cache.table, ids)
+        matrix = table.table.matrix
+        changed = table.patch[1].ids if table.patch else ids[:0]
+        patched = (changed.searchsorted(ids) != changed.searchsorted(ids, "right")).any()
+        if patched or ids.min() < 0 or ids.max() >= len(matrix):
+            raise lookups.BadLookup("the ids were changed during their lookup")
+        if self.shared and table.shared:
+            rows, found = self.shared.get(table.shared, ids)
+            if len(rest := ids[~found]):
+                rows[~found] = read = take(matrix, rest)
+                self.shared.put(table.shared, rest, read)
         else:
-            rows, found = np.empty((len(ids), cache.width), np.uint8), np.zeros(len(ids), np.bool_)
-        if len(rest := ids[~found]):
-            read = np.empty((len(rest), cache.width), np.uint8)
-            fates: Fates = np.empty(len(rest), np.uint8)
-            if cache.gather(rest, read, fates, deep=True)[1]:
-                raise lookups.BadLookup("the ids were changed during their lookup")
-            rows[~found] = read
-            if self._shared:
-                self._shared.put(cache.table, rest, read)
-        cache.insert(ids, rows)
-        answered.shared += (shared := int(found[inverse].sum()))
-        answered.disk += len(missed) - shared
-        return rows[inverse]
+            rows, found = take(matrix, ids), np.zeros(len(ids), np.bool_)
+        table.cache.insert(ids, rows)
+        table.count("shared", shared := int(found[inverse].sum()))
+        table.count("disk", len(missed) - shared)
+        return take(rows, inverse)
 
-    def _unknown(self, name: str, ids: Ids) -> Found:
-        version, vector = self.current(), self.defaults.vector(name)
-        if vector is None or not vector.ndim or name in version.tables:
-            raise lookups.unknown(name, version.tables, version.checkpoint.step)
+    def _unknown(self, view: View, name: str, ids: Ids, bags: Bags | None) -> Found:
+        vector = self.defaults.vector(name)
+        if vector is None or not vector.ndim or name in view.tables or bags:
+            raise lookups.unknown(name, view.tables, view.step)
         rows = np.broadcast_to(vector, ids.shape + vector.shape).astype(np.float32, order="C")
         return Found(rows, np.ones(ids.shape, np.bool_))

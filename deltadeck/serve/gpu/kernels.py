@@ -40,16 +40,17 @@ def _copy(
     sources: tl.tensor,
     chosen: tl.tensor,
     width: tl.tensor,
-    WIDEST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    for start in range(0, WIDEST, COLUMNS):
+    start = width * 0
+    while start < width:
         column = (start + tl.arange(0, COLUMNS))[None, :]
         mask = chosen[:, None] & (column < width)
         tl.store(targets[:, None] + column, tl.load(sources[:, None] + column, mask), mask)
+        start += COLUMNS
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["ids"])
 def probe(
     call: tl.tensor,
     ids: tl.tensor,
@@ -57,7 +58,6 @@ def probe(
     missed_ids: tl.tensor,
     missed_places: tl.tensor,
     KEYS: tl.constexpr,
-    WIDEST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Copy the cached rows out. List the other ids, those out of range too, from `START` on."""
@@ -86,7 +86,7 @@ def probe(
 
         data = tl.load(line + DATA).to(out.dtype)
         targets = out + tl.load(line + OUT) + place * width
-        _copy(targets, data + slot * width, hit, width, WIDEST, COLUMNS)
+        _copy(targets, data + slot * width, hit, width, COLUMNS)
 
         missed = (live & ~hit).to(tl.int64)
         total = tl.sum(missed, 0)
@@ -105,13 +105,13 @@ def fill(
     missed_places: tl.tensor,
     turn: tl.tensor,
     KEYS: tl.constexpr,
-    WIDEST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Copy fetched rows to the places that missed them, and into the cache.
 
-    Fetched ids are distinct and not cached. A slot goes to the first row that claims it in this
-    `turn`, and nothing reads the cache's rows meanwhile, so no row is ever torn.
+    Fetched ids are distinct. One that another call has cached since is then held twice, which is
+    harmless. A slot goes to the first row that claims it in this `turn`, and nothing reads the
+    cache's rows meanwhile, so no row is ever torn.
     """
     line = call + tl.program_id(1) * FIELDS
     missed, width = tl.load(line + MISSED), tl.load(line + WIDTH)
@@ -123,7 +123,7 @@ def fill(
         place = tl.load(missed_places + tl.load(line + START) + number, live, 0)
         source = tl.load(index + tl.load(line + FETCHED_PLACES) + number, live, 0)
         targets = out + tl.load(line + OUT) + place * width
-        _copy(targets, rows + source * width, live, width, WIDEST, COLUMNS)
+        _copy(targets, rows + source * width, live, width, COLUMNS)
 
     admit = tl.load(line + ADMIT)
     if first < admit:
@@ -145,4 +145,4 @@ def fill(
         tl.store(_ints(line, TAGS) + slot, (row + 1).to(tl.int32), won)
         tl.store(scores + slot, tl.load(line + WEIGHT).to(tl.int32), won)
         data = tl.load(line + DATA).to(out.dtype)
-        _copy(data + slot * width, rows + number * width, won, width, WIDEST, COLUMNS)
+        _copy(data + slot * width, rows + number * width, won, width, COLUMNS)
