@@ -33,7 +33,7 @@ class Job:
 
 
 @dataclass
-class Run:
+class Outcome:
     """What one process did. `stalls` (seconds) and `sizes` (bytes) have an entry a checkpoint."""
 
     start: int
@@ -47,10 +47,10 @@ class Run:
         self.last_error, self.digest = rmse(model, job.held_out), digest(model, optimizer)
 
 
-def run_with_full_checkpoints(job: Job, file: Path) -> Run:
+def run_with_full_checkpoints(job: Job, file: Path) -> Outcome:
     """Trains here and now, unbroken, and saves the whole state with `torch.save`."""
     model, optimizer = build(job.ratings)
-    run = Run(0, rmse(model, job.held_out))
+    run = Outcome(0, rmse(model, job.held_out))
     for step in range(job.steps):
         train_step(model, optimizer, job.batch(step))
         if (step + 1) % job.every == 0:
@@ -63,7 +63,7 @@ def run_with_full_checkpoints(job: Job, file: Path) -> Run:
     return run
 
 
-def run_with_deltas(job: Job, store: Path, kill_at: int | None = None) -> Run:
+def run_with_deltas(job: Job, store: Path, kill_at: int | None = None) -> Outcome:
     """Resumes in a child process, which gets SIGKILL once it has completed `kill_at` steps."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -72,7 +72,7 @@ def run_with_deltas(job: Job, store: Path, kill_at: int | None = None) -> Run:
     theirs.close()
     with ours:
         try:
-            outcome: Run | DeltaDeckError = ours.recv()
+            outcome: Outcome | DeltaDeckError = ours.recv()
         except EOFError:
             child.join()
             raise DeltaDeckError(f"the trainer ended early, with status {child.exitcode}") from None
@@ -106,11 +106,11 @@ def _child(job: Job, store: Path, kill_at: int | None, parent: Connection) -> No
         parent.send(error)
 
 
-def _train(job: Job, store: Path, kill_at: int | None, parent: Connection) -> Run:
+def _train(job: Job, store: Path, kill_at: int | None, parent: Connection) -> Outcome:
     model, optimizer = build(job.ratings)
     state = {"model": model, "optimizer": optimizer}
     with Checkpointer(state, str(store), every=job.every) as ckpt:
-        run = Run(ckpt.restore(), rmse(model, job.held_out))
+        run = Outcome(ckpt.restore(), rmse(model, job.held_out))
         for step in range(run.start, job.steps):
             if step == kill_at:
                 parent.send(run)

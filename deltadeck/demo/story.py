@@ -1,4 +1,4 @@
-"""Trains, kills, resumes and compares, and tells of each as it happens."""
+"""Trains, kills, resumes and compares, and reports each stage as it happens."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -59,7 +59,9 @@ class Growth:
         self._recent.append(room_for(delta))
         if delta + _MIB > capacity:
             allowed = min(whole_pages(_own_share(free_memory() + capacity)), self._most)
-            return max(min(room_for(delta), allowed), capacity)
+            # What is free wavers, and every resize pins the memory for a GPU again.
+            worthwhile = allowed >= min(room_for(delta), capacity + capacity // 8)
+            return max(min(room_for(delta), allowed), capacity) if worthwhile else capacity
         if len(self._recent) == _SMALL_DELTAS and 2 * max(self._recent) <= capacity:
             return max(*self._recent, self._least)
         return capacity

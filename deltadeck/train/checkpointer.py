@@ -121,6 +121,7 @@ class Checkpointer:
             workload=os.environ.get(settings.WORKLOAD, "") if attachment.in_pod() else None,
         )
         self._counter.reset(restored.step)
+        self._ending.origin_is_stored = restored.fork is not None
         self._enter(Phase.RESTORED)
         if saver:
             saver.after_restore(restored)

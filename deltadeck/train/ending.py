@@ -24,6 +24,8 @@ class Ending:
     def __init__(self, owner: object, counter: StepCounter, timeout: float) -> None:
         self.cleanup = ExitStack()
         self.attachment: Attachment | None = None
+        self.origin_is_stored = True
+        """False if the step that was restored is of another store."""
         self._counter, self._timeout = counter, timeout
         # Unlike `atexit` and `weakref.finalize`, this also runs when a forked worker ends.
         self._finalizer = multiprocessing.util.Finalize(
@@ -46,6 +48,7 @@ class Ending:
         self._finalizer.cancel()
         self._say_what_is_stored()
         self._close(sidecar_timeout)
+        self.attachment = None  # The arena's memory goes with its last mapping.
 
     def forget(self) -> None:
         """In a forked child, close only the handles that would hide the parent's death."""
@@ -85,6 +88,8 @@ class Ending:
         request, stored = lane.link.request, lane.ring.step(Word.DURABLE_STEP)
         if steps == (stored or 0) or lane.ring.words[Word.GENERATION] != request.generation:
             return
+        if stored == self._counter.origin and not self.origin_is_stored:
+            stored = None
         whose = f"rank {request.rank}'s part of " if request.ranks > 1 else ""
         fact = f"{whose}step {stored} is stored" if stored else "no step is stored"
         log.warning("ending at step %d, which is not saved; %s in %s", steps, fact, request.uri)

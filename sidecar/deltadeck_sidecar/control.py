@@ -81,7 +81,7 @@ class Control:
         lanes.open_reports(request.lane)
         log.info("rank %d (%s) has lane %d", request.rank, request.device, request.lane)
         while isinstance(progress := _receive(connection), Progress):
-            lanes.hear(request.lane, connection, progress)
+            lanes.note_progress(request.lane, connection, progress)
 
 
 def _refusal(error: DeltaDeckError) -> Refusal:

@@ -111,23 +111,23 @@ class Lanes:
             tenant.granted = True
             self._report(lane, False)
 
-    def hear(self, lane: int, connection: socket.socket, progress: Progress) -> None:
+    def note_progress(self, lane: int, connection: socket.socket, progress: Progress) -> None:
         with self._lock:
             tenant = self.tenants.get(lane)
             if tenant is None or tenant.connection is not connection:
-                return  # The last words of a trainer whose lane has gone to another.
+                return  # A late message from a trainer whose lane has gone to another.
             first = tenant.progress.restored_step is None and tenant.request.generation is None
             if first and progress.restored_step:
                 self.restores[lane] = self.restores.get(lane, 0) + 1
             tenant.progress = progress
-            self.uploaders[lane].ring_bell()
+            self.uploaders[lane].wake()
 
     def release(self, connection: socket.socket) -> None:
         with self._lock:
             for lane, tenant in self.tenants.items():
                 if tenant.connection is connection:
                     tenant.connection = None
-                    self.uploaders[lane].ring_bell()
+                    self.uploaders[lane].wake()
 
     def direct(self, directives: Directives) -> None:
         if directives != self.directives:

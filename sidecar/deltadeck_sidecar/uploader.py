@@ -42,7 +42,7 @@ class Uploader:
         self.durable: tuple[CommitNote, float] | None = None
         self.checkpoints = self.written_bytes = 0
         self._encoder = CommitEncoder()
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._closed = False
         self._pool = ThreadPoolExecutor(_THREADS, "upload")
         self._thread = threading.Thread(target=self._run, name="lane", daemon=True)
@@ -54,13 +54,13 @@ class Uploader:
             return str(timeline.superseded(self._store.uri))
         return next(iter(self._errors.copy().values()), None)
 
-    def ring_bell(self) -> None:
-        self._bell.set()
+    def wake(self) -> None:
+        self._wakeup.set()
 
     def close(self) -> None:
         """For a drained lane. On return its memory may be put to another use."""
         self._closed = True
-        self._bell.set()
+        self._wakeup.set()
         self._thread.join()
 
     def _run(self) -> None:
@@ -68,7 +68,7 @@ class Uploader:
         position = words[Word.TAIL]
         queue: deque[tuple[Slot, Note, Future[None] | None]] = deque()
         while True:
-            self._bell.clear()
+            self._wakeup.clear()
             if self._closed:
                 break
             while position < words[Word.HEAD]:
@@ -76,11 +76,11 @@ class Uploader:
                 note, upload = protocol.decode_note(slot.note), None
                 if isinstance(note, PartNote):
                     upload = self._pool.submit(self._upload, slot, note)
-                    upload.add_done_callback(lambda _: self._bell.set())
+                    upload.add_done_callback(lambda _: self._wakeup.set())
                 queue.append((slot, note, upload))
                 position = slot.end
             if not queue or (queue[0][2] and not queue[0][2].done()):
-                self._bell.wait(0.5)
+                self._wakeup.wait(0.5)
                 continue
             slot, note, upload = queue.popleft()
             if upload:
@@ -152,7 +152,7 @@ class Uploader:
 
         try:
             return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(_passing),
+                retry=tenacity.retry_if_exception(_is_transient),
                 wait=tenacity.wait_exponential(0.1, max=2),
                 before_sleep=report,
             )(write, *arguments)
@@ -160,5 +160,5 @@ class Uploader:
             self._errors.pop(slot.end, None)
 
 
-def _passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     return isinstance(error, DeltaDeckError) and not isinstance(error, Superseded)

@@ -25,6 +25,7 @@ _WORKER_LOOPS = {
 }
 _TERMINATE = signal.SIGRTMAX - 3
 """What a worker's parent sends in place of SIGTERM."""
+_TERMINATE_SECONDS = 5.0
 _HELD = {signal.SIGTERM, _TERMINATE}
 
 
@@ -33,7 +34,7 @@ def protect_workers() -> None:
 
     @functools.wraps(start)
     def start_protected(process: Any) -> None:
-        target = getattr(process, "_target", None)
+        target: Any = getattr(process, "_target", None)
         name = getattr(target, "__module__", None), getattr(target, "__name__", None)
         if name not in _WORKER_LOOPS:
             start(process)
@@ -48,7 +49,10 @@ def protect_workers() -> None:
 
 
 def _terminate(reference: Callable[[], Any]) -> None:
-    reference()._send_signal(_TERMINATE)
+    popen = reference()
+    popen._send_signal(_TERMINATE)
+    if popen.wait(_TERMINATE_SECONDS) is None:  # It is stuck in code that holds the GIL.
+        popen.kill()
 
 
 @contextmanager
