@@ -11,7 +11,7 @@ from deltadeck import ConfigError, DeltaDeckError
 from deltadeck.cli.demo import demo
 from deltadeck.demo import story
 from deltadeck.demo.ratings import generate_clicks
-from deltadeck.demo.runs import Run
+from deltadeck.demo.runs import Outcome
 
 
 def test_the_demo_resumes_exactly_and_leaves_nothing_behind(ratings_file, tmp_path):
@@ -38,7 +38,7 @@ def test_the_demo_resumes_exactly_and_leaves_nothing_behind(ratings_file, tmp_pa
     [({"digest": "other"}, "differs from the unbroken one"), ({"start": 0}, "started over")],
 )
 def test_the_demo_fails_unless_the_run_resumed_and_is_equal(monkeypatch, change, cause):
-    good = Run(start=240, first_error=1.0, digest="same")
+    good = Outcome(start=240, first_error=1.0, digest="same")
     monkeypatch.setattr(story, "run_with_full_checkpoints", lambda *_: good)
     monkeypatch.setattr(story, "run_with_deltas", lambda *_: replace(good, **change))
     with pytest.raises(DeltaDeckError, match=cause):
