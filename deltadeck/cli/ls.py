@@ -1,16 +1,15 @@
 """`deltadeck ls`."""
 
-import json
-import time
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
+import msgspec
 import typer
 
 from deltadeck.cli.options import Json, Uri
-from deltadeck.store.backends.uri import open_store
-from deltadeck.store.catalog.catalog import Catalog, with_catalog
-from deltadeck.store.format.records import Checkpoint
+from deltadeck.cli.tables import print_table
+from deltadeck.runs.info import CheckpointInfo
+from deltadeck.runs.run import Run
 from deltadeck.units import format_size
 
 
@@ -21,49 +20,46 @@ def ls(
         bool, typer.Option("--all", help="Include checkpoints that a rollback left behind.")
     ] = False,
 ) -> None:
-    """List the checkpoints in a store, oldest first.
+    """List the checkpoints in a store, oldest first, with their tags and metrics.
 
     Example: `deltadeck ls s3://bucket/run --json`
     """
-
-    def listed(catalog: Catalog) -> list[tuple[Checkpoint, bool]]:
-        checkpoints = catalog.everything() if everything else catalog.lineage()
-        return [(c, not catalog.in_lineage(c.point)) for c in checkpoints]
-
-    store = open_store(uri)
-    rows = with_catalog(store, listed)
+    run = Run(uri)
+    checkpoints = run.checkpoints(abandoned=everything)
     if as_json:
-        print(json.dumps([_as_json(*row) for row in rows], indent=2))
-    elif rows:
-        _print_table(rows)
+        print(msgspec.json.format(to_json(checkpoints)))
+    elif checkpoints:
+        _print_table(checkpoints)
     else:
-        print(f"{store.uri} holds no checkpoint")
+        print(f"{run.uri} holds no checkpoint")
 
 
-def _as_json(checkpoint: Checkpoint, abandoned: bool) -> dict[str, object]:
-    return {
-        "step": checkpoint.step,
-        "time": datetime.fromtimestamp(checkpoint.time, UTC).isoformat(timespec="milliseconds"),
-        "bytes": checkpoint.written,
-        "model_bytes": checkpoint.size,
-        "kept": checkpoint.keep,
-        "timeline": checkpoint.point.timeline,
-        "abandoned": abandoned,
-    }
+def to_json(checkpoints: CheckpointInfo | list[CheckpointInfo]) -> str:
+    """A metric that is not finite becomes null, since JSON has no such numbers."""
+
+    def fields(checkpoint: CheckpointInfo) -> dict[str, object]:
+        return vars(checkpoint) | {"time": checkpoint.time.isoformat(timespec="milliseconds")}
+
+    value = list(map(fields, checkpoints)) if isinstance(checkpoints, list) else fields(checkpoints)
+    return msgspec.json.encode(value).decode()
 
 
-def _print_table(rows: list[tuple[Checkpoint, bool]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (Column(name, justify="right") for name in ("STEP", "AGE", "WRITTEN", "OF MODEL"))
-    table = Table(*numbers, "", box=None, pad_edge=False)
-    for checkpoint, abandoned in rows:
-        table.add_row(
-            str(checkpoint.step),
-            str(timedelta(seconds=max(round(time.time() - checkpoint.time), 0))),
-            format_size(checkpoint.written),
-            f"{checkpoint.written / max(checkpoint.size, 1):.1%}",
-            " ".join(["kept"] * checkpoint.keep + ["abandoned"] * abandoned),
-        )
-    Console().print(table)
+def _print_table(checkpoints: list[CheckpointInfo]) -> None:
+    now = datetime.now(UTC)
+    rows = [
+        {
+            "STEP": str(c.step),
+            "AGE": str(timedelta(seconds=max(round((now - c.time).total_seconds()), 0))),
+            "WRITTEN": format_size(c.bytes),
+            "OF MODEL": f"{c.bytes / max(c.model_bytes, 1):.1%}",
+            "TAGS": " ".join(c.tags),
+            "METRICS": " ".join(f"{name}={value:.6g}" for name, value in c.metrics.items()),
+            "NOTES": ", ".join(
+                ["kept"] * c.kept + ["not finite"] * (not c.finite) + ["abandoned"] * c.abandoned
+            ),
+        }
+        for c in checkpoints
+    ]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    cells = ([row[heading] for heading in headings] for row in rows)
+    print_table(headings, cells, text=("TAGS", "METRICS", "NOTES"))

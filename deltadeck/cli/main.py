@@ -4,7 +4,22 @@ import sys
 
 import typer
 
-from deltadeck.cli import demo, export, import_, inspect, ls, merge, serve, verify
+from deltadeck.cli import (
+    demo,
+    export,
+    follow,
+    import_,
+    inspect,
+    keep,
+    ls,
+    merge,
+    record,
+    release,
+    serve,
+    tag,
+    untag,
+    verify,
+)
 from deltadeck.errors import ConfigError, DeltaDeckError
 
 app = typer.Typer(
@@ -18,6 +33,12 @@ for command in (
     demo.demo,
     ls.ls,
     inspect.inspect,
+    tag.tag,
+    untag.untag,
+    record.record,
+    keep.keep,
+    release.release,
+    follow.follow,
     verify.verify,
     merge.merge,
     export.export,
