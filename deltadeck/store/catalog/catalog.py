@@ -7,7 +7,7 @@ their names, so a listing that lags hides nothing.
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from deltadeck.store.catalog import ledgers, readers, roots
 from deltadeck.store.catalog.indexes import in_parallel, read_commit
 from deltadeck.store.catalog.lineage import Findings, Lineage
 from deltadeck.store.catalog.manifest import Manifest
-from deltadeck.store.format import format1, index, keys, records
+from deltadeck.store.format import format1, index, keys
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.index import Totals
 from deltadeck.store.format.keys import Point
@@ -130,13 +130,6 @@ class Catalog:
     def nonce(self, point: Point) -> str:
         """Tells a checkpoint from the one at the same point of an earlier store in this place."""
         return self.ledger.run
-
-    def timeline(self, number: int) -> Any:
-        """For callers that have not moved to `rollbacks`, `nonce` and `in_lineage` yet."""
-        key = keys.timeline(number)
-        nonce = property(lambda _: records.fetch(self.store, key, records.Timeline).nonce)
-        fields = {"rollbacks": self.rollbacks, "ranks": 1 << 20, "nonce": nonce}
-        return type("Timeline", (), fields | {"descends_from": self.in_lineage})()
 
     def assume(self, policy: Retention | None) -> None:
         """Answer from now on as if the run had this policy, if one is given."""

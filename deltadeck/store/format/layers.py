@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import groupby
-from typing import Any
 
 from msgspec.structs import astuple, replace
 
@@ -121,8 +120,3 @@ def delta_bytes(shards: Iterable[Shard]) -> int:
 
 def objects_in(shards: Iterable[Shard]) -> set[str]:
     return {chunk.object for shard in shards for chunk in shard.chunks}
-
-
-def stored_shards(manifest: Any) -> Any:
-    """For callers that have not moved to `Manifest.stored_shards` yet."""
-    return manifest.stored_shards()

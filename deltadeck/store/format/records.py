@@ -5,7 +5,7 @@
 
 import struct
 import zlib
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 import xxhash
@@ -165,10 +165,3 @@ def fetch_stamp(store: Store, key: str) -> bytes:
 
 def _checksum(key: str, version: int, body: bytes) -> int:
     return xxhash.xxh3_64_intdigest(body, xxhash.xxh3_64_intdigest(key.encode(), version))
-
-
-Manifest = Any  # For callers that have not moved to the catalog's yet.
-
-
-class Timeline(msgspec.Struct):
-    nonce: str

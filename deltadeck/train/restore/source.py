@@ -42,11 +42,6 @@ class Source:
         self.ranks = choice.checkpoint.ranks
         """How many ranks saved it."""
 
-    @property
-    def trees(self) -> list[dict[str, Node]]:
-        """For callers that have not moved to `tree_of` yet."""
-        return [nodes.decode(state.tree) for state in self._manifest.ranks]
-
     def has(self, name: str) -> bool:
         """Whether any rank saved a tree of this name."""
         return name in self._manifest.layout.trees
