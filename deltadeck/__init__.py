@@ -19,6 +19,7 @@ from deltadeck.errors import (
 from deltadeck.train.integrations import dataloader as _dataloader
 
 if TYPE_CHECKING:
+    from deltadeck.runs.run import Run
     from deltadeck.serve.nn import ServedModel
     from deltadeck.serve.server import EmbeddingServer
     from deltadeck.store.format.policy import Retention
@@ -34,6 +35,7 @@ __all__ = [
     "EmbeddingServer",
     "NoCheckpoint",
     "Retention",
+    "Run",
     "ServedModel",
     "StagingError",
     "StateError",
@@ -47,6 +49,7 @@ _HOMES = {
     "Checkpointer": ("deltadeck.train.checkpointer", "train"),
     "EmbeddingServer": ("deltadeck.serve.server", "train,serve"),
     "Retention": ("deltadeck.store.format.policy", ""),
+    "Run": ("deltadeck.runs.run", ""),
     "ServedModel": ("deltadeck.serve.nn", "train,serve"),
     "WarmStart": ("deltadeck.train.restore.warm_start", "train"),
     "load": ("deltadeck.train.restore.load", "train"),

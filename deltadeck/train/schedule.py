@@ -9,6 +9,7 @@ from deltadeck.reports import Directives
 from deltadeck.staging.arena import Word
 from deltadeck.staging.lane import Lane
 from deltadeck.train.capture.writer import Written
+from deltadeck.train.large_tables import LargeTables
 from deltadeck.units import Interval, parse_interval
 
 DEFAULT_SECONDS = 30.0
@@ -34,6 +35,7 @@ class Schedule:
         self._interval = asked
         self._default = DEFAULT_SECONDS
         self._since, self._stall = time.monotonic(), 0.0
+        self._large = LargeTables()
         self._data_bytes = self._last_data_bytes = 0
         self.expected_seconds = self._seconds()
         self.requests = 0
@@ -81,6 +83,7 @@ class Schedule:
             if wanted > 1.25 * self._default or self._default == DEFAULT_SECONDS < wanted:
                 _warn_of_stretch(wanted, self._stall, *written.largest)
             self._default = wanted
+        self._large.observe(written)
         stats.checkpoints += 1
         stats.last_stall_seconds, stats.state_bytes = self._stall, written.state_size
         stats.last_written_bytes = written.size
@@ -104,8 +107,7 @@ class Schedule:
 
 def _warn_of_stretch(seconds: float, stall: float, table: str, share: float) -> None:
     cause = (
-        f"{share:.0%} of {table} changed. Weight decay (AdamW's default), momentum and tied output"
-        " weights change rows that were not looked up; Adagrad and SparseAdam do not"
+        f"{share:.0%} of {table} changed"
         if share > 0.5
         else 'finding the changed rows takes that long; more threads or track="lookups" help'
     )

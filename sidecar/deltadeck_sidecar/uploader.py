@@ -17,9 +17,9 @@ from deltadeck.staging.protocol import CommitNote, Note, PartNote
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog import timeline
 from deltadeck.store.catalog.commits import CommitEncoder
-from deltadeck.store.format import extents, keys, records
+from deltadeck.store.format import extents, records
+from deltadeck_sidecar import nans
 from deltadeck_sidecar.budget import UploadBudget
-from deltadeck_sidecar.nans import has_nan
 
 log = logging.getLogger("deltadeck.sidecar")
 
@@ -38,7 +38,7 @@ class Uploader:
         self.ring = ring
         self._store, self._budget, self._on_change = store, budget, on_change
         self._errors: dict[int, str] = {}
-        self._nans: set[tuple[int, str]] = set()
+        self._values = nans.ValueWatch(store)
         self.durable: tuple[CommitNote, float] | None = None
         self.checkpoints = self.written_bytes = 0
         self._encoder = CommitEncoder()
@@ -66,7 +66,7 @@ class Uploader:
     def _run(self) -> None:
         words = self.ring.words
         position = words[Word.TAIL]
-        queue: deque[tuple[Slot, Note, Future[None] | None]] = deque()
+        queue: deque[tuple[Slot, Note, Future[list[nans.BadChunk]] | None]] = deque()
         while True:
             self._wakeup.clear()
             if self._closed:
@@ -83,8 +83,8 @@ class Uploader:
                 self._wakeup.wait(0.5)
                 continue
             slot, note, upload = queue.popleft()
-            if upload:
-                upload.result()
+            if upload and isinstance(note, PartNote):
+                self._persist(slot, self._values.add_part, note.key, upload.result())
             elif isinstance(note, CommitNote):
                 self._commit(slot, note)
             # Freed only once durable: a restarted sidecar replays this slot.
@@ -92,21 +92,18 @@ class Uploader:
             self._on_change(upload is None)
         self._pool.shutdown()
 
-    def _upload(self, slot: Slot, note: PartNote) -> None:
+    def _upload(self, slot: Slot, note: PartNote) -> list[nans.BadChunk]:
+        """Store a data object. Returns its chunks that are not finite."""
         if self.ring.words[Word.SUPERSEDED]:
-            return
-        point = keys.point_of(note.key)
+            return []
         for chunk in note.chunks:
             extents.seal(
                 note.key, slot.payload, chunk.offset, chunk.count, chunk.width, chunk.sparse
             )
-            rows = slot.payload[chunk.offset : chunk.offset + chunk.count * chunk.width]
-            if (point.timeline, chunk.table) not in self._nans and has_nan(rows, chunk.dtype):
-                self._persist(slot, self._store.put, keys.nan(point, chunk.table), b"")
-                self._nans.add((point.timeline, chunk.table))
-                log.warning("%s holds NaNs; the checkpoint before them is retained", chunk.table)
+        bad_chunks = nans.scan(note, slot.payload)
         self._persist(slot, self._put, note.key, slot.payload)
         self.written_bytes += len(slot.payload)
+        return bad_chunks
 
     def _put(self, key: str, data: memoryview) -> None:
         with self._budget.spending(len(data)):  # For one try, so that a failing lane holds none.
@@ -118,6 +115,7 @@ class Uploader:
         limit = records.MAX_RECORD_BYTES
         spilled = (self._persist(slot, self._store.get, key, limit) for key in note.spilled)
         record = b"".join([*spilled, slot.payload])
+        self._persist(slot, self._values.commit, note.point, note.rank, record)
         try:
             size = self._persist(
                 slot,

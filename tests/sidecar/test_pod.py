@@ -3,14 +3,11 @@
 import json
 import signal
 
-import numpy as np
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import deltadeck
-from deltadeck.store.format.geometry import DTYPES
-from deltadeck_sidecar.nans import has_nan
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, steps
 from tests.train.models import build, train, train_step
@@ -102,13 +99,3 @@ def test_a_rollback_that_the_resource_asks_for_applies_once_for_each_name(pod):
 def test_a_second_checkpointer_on_the_lane_is_refused(pod):
     with deltadeck.Checkpointer(build()), pytest.raises(deltadeck.StagingError, match="another"):
         deltadeck.Checkpointer(build())
-
-
-@pytest.mark.parametrize("dtype", [name for name, kind in DTYPES.items() if kind.float_size])
-def test_nans_of_either_sign_are_told_from_infinities(dtype):
-    def found(*values):
-        tensor = torch.tensor(values).to(getattr(torch, dtype))
-        return has_nan(tensor.view(torch.uint8).numpy().data, dtype)
-
-    assert not found(np.inf, -np.inf, -0.0, 1.0)
-    assert found(1.0, np.nan) and found(-np.nan, 1.0)

@@ -47,7 +47,7 @@ def test_the_default_interval_stretches_and_names_the_cause(caplog):
         schedule.record(Written(10, 10, 0, {"model.users.weight": (10, 10)}), periodic=True)
     assert schedule.expected_seconds == pytest.approx(100)
     (warning,) = [r.message for r in caplog.records if r.levelno == logging.WARNING]
-    assert "100% of model.users.weight" in warning and "AdamW" in warning
+    assert "100% of model.users.weight" in warning
 
 
 def test_an_optimizer_step_before_a_break_or_a_save_counts_once(folder_uri):
