@@ -77,3 +77,12 @@ def test_a_rank_that_fails_after_its_peer_has_succeeded_fails_the_job(space, sto
 
     space.wait_job(condition="Failed")
     assert "peers had succeeded" in space.wait_condition("Stalled", "CannotRestart")["message"]
+
+
+def test_a_store_that_is_down_at_start_up_does_not_fail_the_job(space, storage):
+    storage["uri"] = "s3://no-such-bucket/run"
+    resource = checkpoint(storage, recovery={"maxRestartsBeforeCheckpoint": 1})
+    space.apply(resource, manifests.job(manifests.pod_spec()))
+    wait_for("two restarts", lambda: space.status().get("restarts", 0) >= 2, 180)
+    assert not space.events("RestartsExhausted")
+    assert space.status()["recovery"]["storeFailures"] >= 2

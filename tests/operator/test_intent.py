@@ -166,3 +166,12 @@ def test_a_resource_that_is_created_with_an_old_annotation_rolls_nothing_back():
     story = Story()
     assert "created with it" in told(roll_back(story, "5"))["RollbackRefused"]
     assert rollback_of(story.start(job_pod("a"))) is None
+
+
+def test_workers_that_their_launcher_cleans_up_after_a_success_are_no_failure():
+    story, a, b = started(*(new_pod(name, owner("PyTorchJob", "kubeflow.org/v1")) for name in "ab"))
+    story.exit(a, 0, ended=True)
+    story.act()
+    story.delete(b)
+    assert "TrainerFailed" not in told(story.act())
+    assert story.condition("Stalled") == ("False", "Progressing")

@@ -8,6 +8,7 @@ The restart is counted when the new attempt begins, so that a deleted workload c
 from deltadeck.reports import SidecarStatus, StopReport
 from deltadeck_operator.api import workloads
 from deltadeck_operator.api.actions import Action
+from deltadeck_operator.api.jobs import suspended
 from deltadeck_operator.api.observed import Observed
 from deltadeck_operator.api.pods import Pod, image_of
 from deltadeck_operator.api.status import RecoveryStatus, Status
@@ -140,43 +141,57 @@ class _Pass:
     def _handle(self, failures: dict[str, Failure]) -> None:
         record, observed = self.record, self.observed
         first = min(failures.values(), key=lambda failure: failure.blame)
-        failed = [pod for pod in self.members if pod.uid in failures]
         group = [pod for pod in self.members if not workloads.is_outgoing(pod, record.revision)]
-        launcher_restarts = any(map(workloads.restarts_its_own_group, group))
-        abandoned = record.finished_owner in set(map(_owner, failed)) and not launcher_restarts
-        since = record.restarting_since
-        if since and not all(in_place.in_sympathy(f.crash, since) for f in failures.values()):
-            self.events += budget.count_restart(self.status)
-        if record.cause is None:
-            if first.way is Way.INTENDED and not abandoned:
-                record.orderly = True
-            else:
-                self.events += budget.count_failure(self.status, first, observed.now)
-        if abandoned:
-            record.futile = _PEERS_FINISHED.format(first.description)
-
-        crashed = [pod for pod in failed if failures[pod.uid].crash]
+        self._count(failures, first, group)
+        crashed = [pod for pod in group if pod.uid in failures and failures[pod.uid].crash]
         record.members |= {pod.uid: pod.crash_id for pod in crashed}
-        restarting = {pod.uid for pod in crashed if in_place.can_stay(pod, observed)}
-        if len(record.members) == 1:  # Its kubelet restarts it, whatever its Job's rules are.
-            restarting |= {pod.uid for pod in crashed if pod.live and pod.restarts_containers}
-        peers = [pod for pod in group if pod.uid not in failures]
-        leaving = [uid for uid in failures if uid not in restarting]
-        if first.way is Way.STALLED:
-            leaving = [pod.uid for pod in group]
-        elif not launcher_restarts and (
-            first.way is Way.INTENDED or not all(in_place.can_stay(p, observed) for p in peers)
-        ):
-            leaving += [pod.uid for pod in group if pod.uid not in leaving]
-        self._retire(leaving)
-        if any(pod.uid in record.members and pod.restarts_containers for pod in group):
+        self._retire(self._leaving(failures, first, group))
+        staying = [pod for pod in group if pod.uid in record.members and pod.restarts_containers]
+        if staying and record.cause:
             times = [in_place.broken_at(f.crash, observed.now) for f in failures.values()]
-            record.restarting_since = max([*times, since or times[0]]) if record.cause else None
+            record.restarting_since = max(filter(None, [*times, record.restarting_since]))
         self._hear_sidecars()
         # No group has to form again after these, so nothing else would tell that they are over.
-        alone = len(failures) == len(group) == 1 and restarting
+        alone = len(failures) == len(group) == len(staying) == len(crashed) == 1
         if (alone or any(map(workloads.in_ray, group))) and not self._given_up():
             self.events += budget.count_restart(self.status)
+
+    def _count(self, failures: dict[str, Failure], first: Failure, group: list[Pod]) -> None:
+        """Opens a failure, unless these belong to the open one or were intended."""
+        record, since = self.record, self.record.restarting_since
+        if since and not all(in_place.in_sympathy(f.crash, since) for f in failures.values()):
+            self.events += budget.count_restart(self.status)
+        if any(self._outlived_peers(pod, first) for pod in group if pod.uid in failures):
+            record.futile = _PEERS_FINISHED.format(first.description)
+        elif record.cause is None and first.way is Way.INTENDED:
+            record.orderly = True
+            return
+        if record.cause is None:
+            self.events += budget.count_failure(self.status, first, self.observed.now)
+
+    def _leaving(self, failures: dict[str, Failure], first: Failure, group: list[Pod]) -> list[str]:
+        """The uids of the pods that do not restart in place."""
+        # A kubelet restarts a lone trainer, whatever its Job's rules are.
+        lone = len(self.record.members) == 1
+        able = {
+            pod.uid
+            for pod in group
+            if in_place.can_stay(pod, self.observed)
+            or (lone and pod.live and pod.restarts_containers)
+        }
+        failed = [uid for uid in failures if not (failures[uid].crash and uid in able)]
+        peers = [pod.uid for pod in group if pod.uid not in failed]
+        if first.way is Way.STALLED:
+            return failed + peers
+        if any(map(workloads.restarts_its_own_group, group)):
+            return failed
+        return failed if first.way is not Way.INTENDED and able >= set(peers) else failed + peers
+
+    def _outlived_peers(self, pod: Pod, failure: Failure) -> bool:
+        """Whether the pod would come back with no peers. One that is cleaned up does not."""
+        returns = failure.way is not Way.INTENDED or suspended(self.observed.job_of(pod) or {})
+        ours = not workloads.restarts_its_own_group(pod)
+        return ours and returns and _owner(pod) == self.record.finished_owner
 
     def _hear_sidecars(self) -> None:
         """Takes in what sidecars know of why their trainers could not start."""

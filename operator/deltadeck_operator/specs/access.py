@@ -140,7 +140,8 @@ def trainers_access(trainer: Manifest, volumes: list[Manifest]) -> Access:
         wanted_by_name = any(path.is_relative_to(folder) for path in paths)
         hides_ours = len(folder.parts) < 2 or folder.parts[1] in PROGRAM_FOLDERS
         if (wanted or wanted_by_name) and not hides_ours and "subPathExpr" not in mount:
-            access.mounts.append({**mount, "readOnly": True})
+            place = {key: mount[key] for key in ("name", "mountPath", "subPath") if key in mount}
+            access.mounts.append(place | {"readOnly": True})
             if folder.name == ".aws":  # boto3 finds it under $HOME, and ours is another.
                 files = {"AWS_SHARED_CREDENTIALS_FILE": "credentials", "AWS_CONFIG_FILE": "config"}
                 env[:0] = variables({name: str(folder / file) for name, file in files.items()})
