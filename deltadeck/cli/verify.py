@@ -1,11 +1,12 @@
 """`deltadeck verify`."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from deltadeck.cli.options import Json, Uri
+from deltadeck.cli.options import Json, Uri, parse_step
 from deltadeck.errors import Damaged
 from deltadeck.progress import byte_progress
 from deltadeck.store.backends.uri import open_store
@@ -14,7 +15,7 @@ from deltadeck.store.catalog.catalog import Catalog, with_catalog
 
 def verify(
     uri: Uri,
-    step: Annotated[int | None, typer.Option(help="Only this step's checkpoint.")] = None,
+    step: Annotated[str | None, typer.Option(help='Only this step, tag or "best".')] = None,
     newest: Annotated[bool, typer.Option("--newest", help="Only the newest checkpoint.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -23,14 +24,13 @@ def verify(
     Example: `deltadeck verify s3://bucket/run --newest`
     """
     # These load NumPy and Numba, which `ls` has no time for.
-    from deltadeck.store.format.layers import stored_size
     from deltadeck.verify.checkpoints import Verifier, add_recovery_hint
 
     def check(catalog: Catalog) -> list[int]:
-        one = catalog.find(step)
+        one = catalog.find(parse_step(step))
         verifier, steps = Verifier(catalog), []
         for checkpoint in [one] if newest or step is not None else catalog.everything():
-            size = sum(stored_size(s.box, s.chunks) for s in verifier.unverified(checkpoint.point))
+            size = partial(verifier.unverified_size, checkpoint.point)
             with byte_progress(f"step {checkpoint.step}", size) as advance:
                 verifier.verify(checkpoint.point, advance)
             steps.append(checkpoint.step)

@@ -5,7 +5,7 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.catalog.manifest import Manifest
 from deltadeck.store.catalog.tables import Tables
-from deltadeck.store.format import nodes
+from deltadeck.store.format import layers, nodes
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.index import join_trees
 from deltadeck.store.format.keys import Point
@@ -25,6 +25,9 @@ class Verifier:
         tables = Tables(self._catalog.manifest(point))
         shards = {_identity(shard): shard for name in tables.names() for shard in tables.held(name)}
         return [shard for identity, shard in shards.items() if identity not in self._whole]
+
+    def unverified_size(self, point: Point) -> int:
+        return sum(layers.stored_size(shard.box, shard.chunks) for shard in self.unverified(point))
 
     def verify(self, point: Point, advance: Advance = None) -> None:
         _check_trees(self._catalog.manifest(point))

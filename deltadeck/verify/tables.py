@@ -3,6 +3,7 @@
 Whatever hands rows to a user reads them through here.
 """
 
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -22,6 +23,7 @@ from deltadeck.store.io import reader
 from deltadeck.store.io.sinks import ArraySink, Matrix
 from deltadeck.store.io.windows import windows
 from deltadeck.verify import digests, id_order
+from deltadeck.verify.shards import Loaded, Target, load_shards
 
 Advance = Callable[[int], object] | None
 
@@ -51,13 +53,25 @@ def read_tables(
     threads: int | None = None,
 ) -> None:
     """Fill each matrix with the whole table of its shards, and prove it."""
-    engine, requests = CpuEngine(threads), []
+    targets = []
     for shards, matrix in tables:
-        requests += reader.requests_for(shards, ArraySink(matrix, _whole(shards).box))
-    reader.read(store, requests, advance)
-    for shards, matrix in tables:
-        if any(digests.of(matrix, shard.box, None, engine) != shard.digest for shard in shards):
-            raise digests.mismatch(store, shards[0].name)
+        if _whole(shards).box.size:
+            address, stride = matrix.__array_interface__["data"][0], matrix.strides[0]
+            for shard in shards:
+                corner = address + shard.box.row * stride + shard.box.column
+                targets.append(Target(shard, corner, stride))
+    read_shards(store, targets, advance, threads or min(len(os.sched_getaffinity(0)), 8))
+
+
+def read_shards(
+    store: Store, targets: Sequence[Target], advance: Advance = None, threads: int | None = None
+) -> Loaded:
+    """Fill the targets and prove them."""
+    loaded = load_shards(store, targets, advance, threads)
+    for shard in loaded.wrong:
+        verify_shards(store, [shard])  # This names the damaged object.
+        raise digests.mismatch(store, shard.name)
+    return loaded
 
 
 def proved_ranges(

@@ -1,7 +1,7 @@
 """Reads chunks into sinks: in parallel, in bounded memory, every byte checked.
 
-Restore, `load`, `verify` and the merge all read through here. Chunks are fetched in the order of
-their objects' names, which is the order in which they lie on each other.
+Merges, `verify` and any read of part of a shard come through here. Chunks are fetched in the order
+of their objects' names, which is the order in which they lie on each other.
 """
 
 import threading
@@ -23,7 +23,7 @@ from deltadeck.store.io.sinks import Index, Matrix, Sink
 
 BATCH_BYTES = 16 << 20
 """The most that one request reads, and so the scratch memory of each reading thread."""
-_GAP_BYTES = 128 << 10
+GAP_BYTES = 128 << 10
 """Reading this much that is not needed costs less than another request."""
 
 
@@ -125,7 +125,7 @@ def _batches(requests: Sequence[Request]) -> list[_Batch]:
         if not (
             last
             and last.key == key
-            and 0 <= offset - last.stop <= _GAP_BYTES
+            and 0 <= offset - last.stop <= GAP_BYTES
             and stop - last.start <= BATCH_BYTES
         ):
             batches.append(last := _Batch(key, offset, stop))

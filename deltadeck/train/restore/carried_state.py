@@ -15,6 +15,7 @@ from deltadeck.train.restore import advice
 from deltadeck.train.restore.matching import LiveForm
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.stored_states import StoredState, StoredStates, is_fused
+from deltadeck.train.restore.tensor_reader import new_memory
 from deltadeck.train.restore.transfers import Numbers, RowMap, StoredTensor, Transfer
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state.adapters import OptimizerAdapter
@@ -164,7 +165,7 @@ class CarriedState:
     def _new_tensor(self, model: torch.Tensor, form: LiveForm, table: Table) -> torch.Tensor:
         dtype = TORCH_DTYPES[form.dtype]
         if form.shape == tuple(model.size()):
-            return torch.empty_like(model, dtype=dtype)
+            return new_memory(torch.empty_like(model, dtype=dtype))
         if table.sharded and is_sharded(model):
             raise self._refusal(f"{table.name} is sharded, and today's optimizer has not made it")
         device = model.device if form.shape or table.on_gpu else "cpu"

@@ -16,7 +16,7 @@ from deltadeck.store.format.records import Shard
 from deltadeck.train.restore import advice
 from deltadeck.train.restore.combine import prune
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import MemoryBudget, Read
+from deltadeck.train.restore.tensor_reader import MemoryBudget, Read, new_memory
 from deltadeck.train.restore.values import entries
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, TensorAdapter
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, dtype_name, is_sharded, pieces_of
@@ -144,7 +144,7 @@ class Match:
         else:
             model = adapter.model_for(path[1:])
         if model is not None and tuple(model.size()) == stored.shape:
-            tensor = torch.empty_like(model, dtype=TORCH_DTYPES[stored.dtype])
+            tensor = new_memory(torch.empty_like(model, dtype=TORCH_DTYPES[stored.dtype]))
         elif table.sharded and not self._alone:
             self.others.append(name)
             return

@@ -18,7 +18,7 @@ from deltadeck.train.restore import advice, proof
 from deltadeck.train.restore.matching import Match, peek
 from deltadeck.train.restore.moves import Moves
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import Filled, Read, fill
+from deltadeck.train.restore.tensor_reader import Filled, Read, fill, scan_unproved
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state import tree
 from deltadeck.train.state.adapters import Adapter
@@ -79,8 +79,21 @@ class Restorer:
         fallbacks = ranks.each(lambda: {name: copy.deepcopy(adapters[name].save()) for name in own})
         work = [read for reads in match.reads.values() for read in reads if not read.piece.tied_to]
         moved = moves.run(scanner)
-        filled = ranks.each(lambda: fill(self._store, work, ranks.rank == 0))
-        reads = ranks.each(lambda: self._load(adapters, match, moves, fallbacks, scanner))
+        filled = ranks.each(lambda: fill(self._store, work, scanner, ranks.rank == 0))
+
+        def load() -> list[Read]:
+            self._load(adapters, match, moves, fallbacks)
+            wait_for_gpus()
+            # Unless the user's code has run, what was proved as it was read is still as it was.
+            trusted = match.transparent >= adapters.keys()
+            reads = self._held(
+                {n: adapters[n] for n in match.trees} if trusted else adapters, match
+            )
+            scan_unproved(scanner, [read.piece for read in reads], filled if trusted else None)
+            self._finish(adapters)
+            return reads
+
+        reads = ranks.each(load)
         for name in proof.wrong_tables(self._store, ranks, reads, scanner):
             raise self._changed(name)
         scanner.mark_clean()
@@ -99,15 +112,9 @@ class Restorer:
                 )
 
     def _load(
-        self,
-        adapters: Mapping[str, Adapter],
-        match: Match,
-        moves: Moves,
-        fallbacks: dict[str, Any],
-        scanner: DirtyScanner,
-    ) -> list[Read]:
-        """Hand everything to its owner, and scan what the owners then say that they hold."""
-        source, reads = self._source, dict(match.reads)
+        self, adapters: Mapping[str, Adapter], match: Match, moves: Moves, fallbacks: dict[str, Any]
+    ) -> None:
+        """Hand each member its state."""
         for name, node in match.trees.items():
             value = tree.unflatten(node, lambda table: match.tensors[table.name])
             if name in moves.carried:
@@ -120,34 +127,43 @@ class Restorer:
                 log.info('"%s" is excluded: %s', name, error.__cause__ or error)
                 adapters[name].load(fallbacks[name])
                 for table, _ in nodes.tables_in(node, ()):
-                    del reads[table.name]
+                    del match.reads[table.name]
         for name, value in moves.regrouped.items():
             self._hand_over(name, adapters[name], value)
         for carried in moves.carried.values():
             carried.set_steps()
-        wait_for_gpus()
+
+    def _held(self, adapters: Mapping[str, Adapter], match: Match) -> list[Read]:
+        """The restored pieces, as these members now say that they hold them."""
         live, held = peek(adapters), []
-        for name, own in reads.items():
-            pieces = live.pieces.get(name, [read.piece for read in own])
-            if [(p.dtype, p.shape, p.box) for p in pieces] != [
-                (p.dtype, p.shape, p.box) for p, _ in own
-            ]:
-                own = [Read(piece, source.shards(name, [piece.box])) for piece in pieces]
-            for piece, (_, shards) in zip(pieces, own, strict=True):
-                if any((s.dtype, s.shape) != (piece.dtype, piece.shape) for s in shards[:1]):
+        for name, reads in match.reads.items():
+            if name not in live.pieces:
+                held += reads
+                continue
+            planned = {piece.box: shards for piece, shards in reads}
+            for piece in live.pieces[name]:
+                shards = planned.get(piece.box) or self._source.shards(name, [piece.box])
+                forms = {(shard.dtype, shard.shape) for shard in shards[:1]}
+                if forms != {(piece.dtype, piece.shape)} and (forms or piece.box.size):
                     raise self._changed(name)
-                if piece.box.size and not shards:
-                    raise self._changed(name)
-                tied = piece.tied_to is None or piece.tied_to in reads
-                held.append(Read(piece if tied else piece._replace(tied_to=None), shards))
-        scanner.scan([read.piece for read in held])
+                held.append(Read(piece, shards))
+        # A piece is scanned under its own name if the one that it was tied to has moved.
+        scanned = {(p.name, p.box): p.tensor.data_ptr() for p, _ in held if not p.tied_to}
+        return [
+            Read(piece._replace(tied_to=None), shards)
+            if piece.tied_to and scanned.get((piece.tied_to, piece.box)) != piece.tensor.data_ptr()
+            else Read(piece, shards)
+            for piece, shards in held
+        ]
+
+    def _finish(self, adapters: Mapping[str, Adapter]) -> None:
+        source = self._source
         # The generators come last, so that nothing draws from them. New ranks keep their own.
         if RNG in adapters and (node := source.tree_of(self._ranks.place[0], RNG)):
             self._hand_over(RNG, adapters[RNG], read_value(self._store, source, node))
         for name in filter(nodes.is_users, source.names() if self._ranks.rank == 0 else ()):
             if name not in adapters:
                 log.info('"%s" of step %d is not restored', name, source.step)
-        return held
 
     def _hand_over(self, name: str, adapter: Adapter, value: Any) -> None:
         try:

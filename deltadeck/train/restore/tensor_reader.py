@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 import psutil
@@ -10,16 +11,21 @@ import torch
 
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import Span
+from deltadeck.fingerprint.hash import MASK
+from deltadeck.fingerprint.tracker import RowFingerprints
 from deltadeck.progress import byte_progress
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import keys, layers
 from deltadeck.store.format.records import Shard
-from deltadeck.store.io import reader
+from deltadeck.store.io import pages, reader
 from deltadeck.store.io.sinks import ArraySink, Sink
+from deltadeck.train.capture.scanner import DirtyScanner, ShardState
 from deltadeck.train.restore.advice import Form
 from deltadeck.train.restore.device_sink import DeviceSink
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, as_array, bytes_of, row_stride
 from deltadeck.units import format_size
+from deltadeck.verify.shards import Target
+from deltadeck.verify.tables import read_shards
 
 
 class Read(NamedTuple):
@@ -33,6 +39,8 @@ class Filled(NamedTuple):
     size: int
     objects: int
     merged_objects: int
+    proved: dict[RowFingerprints, int]
+    """The trackers that reading has filled in and proved, each with its tensor's address."""
 
 
 class MemoryBudget:
@@ -53,27 +61,93 @@ class MemoryBudget:
                 )
             self._left -= size
         try:
-            return torch.empty(stored.shape, dtype=dtype, device=device or "cpu")
+            return new_memory(torch.empty(stored.shape, dtype=dtype, device=device or "cpu"))
         except RuntimeError as error:
             raise StateError(f"cannot allocate {name}: {error}") from error
 
 
-def fill(store: Store, reads: Sequence[Read], show: bool) -> Filled:
-    for piece, shards in reads:
-        if sum(shard.box.overlap(piece.box).size for shard in shards) != piece.box.size:
+def fill(store: Store, reads: Sequence[Read], scanner: DirtyScanner, show: bool) -> Filled:
+    """Read the pieces. `scanner` then tracks them, but has seen only those that are `proved`."""
+    scanner.track([read.piece for read in reads])
+    targets: list[Target] = []
+    proved, rest = {}, []
+    for read in reads:
+        piece, shards = read
+        same = len(shards) == 1 and shards[0].box == piece.box
+        if not same and sum(s.box.overlap(piece.box).size for s in shards) != piece.box.size:
             raise StateError(f"the checkpoint lacks some rows of {piece.name} that this rank holds")
-    reads = [read for read in reads if read.piece.box.size]
-    with sinks_of([read.piece for read in reads]) as sinks:
+        if piece.box.size:
+            state = scanner.shards[piece.name, piece.box]
+            if own := _targets(read, state):
+                targets += own
+                proved[state.tracker] = piece.tensor.data_ptr()
+                state.tracker.digest = sum(shard.digest for shard in shards) & MASK
+            else:
+                rest.append(read)
+    with sinks_of([read.piece for read in rest]) as sinks:
         requests = [
             request
-            for read, sink in zip(reads, sinks, strict=True)
+            for read, sink in zip(rest, sinks, strict=True)
             for request in reader.requests_for(read.shards, sink)
         ]
         size = sum(layers.stored_size(request.box, request.chunks) for request in requests)
-        with byte_progress("restoring", size, show) as advance:
+
+        def total() -> int:
+            return size + sum(layers.stored_size(t.shard.box, t.shard.chunks) for t in targets)
+
+        with byte_progress("restoring", total, show) as advance:
             reader.read(store, requests, advance)
+            loaded = read_shards(store, targets, advance, torch.get_num_threads())
     objects = {chunk.object for request in requests for chunk in request.chunks}
-    return Filled(size, len(objects), sum(map(keys.is_merged, objects)))
+    objects.update(loaded.objects)
+    if _overlap([read.piece for read in reads if read.piece.box.size]):
+        proved.clear()  # What was hashed for one tensor may have been overwritten for another.
+    return Filled(size + loaded.size, len(objects), sum(map(keys.is_merged, objects)), proved)
+
+
+def scan_unproved(scanner: DirtyScanner, pieces: list[Piece], filled: Filled | None) -> None:
+    """Track these pieces, and scan those that `fill` has not proved in the memory they have now."""
+    scanner.track(pieces)
+    proved, shards = filled.proved if filled else {}, scanner.shards.values()
+    scanner.refresh([s for s in shards if proved.get(s.tracker) != s.piece.tensor.data_ptr()])
+
+
+def _targets(read: Read, state: ShardState) -> list[Target]:
+    """Where each shard goes, if the piece is in host memory and consists of whole shards."""
+    (piece, shards), span, tracker = read, state.rows.matrix, state.tracker
+    if not isinstance(span, Span) or span.owner is not piece.tensor or tracker.group != 1:
+        return []
+    box, slots, targets = piece.box, tracker.fingerprints.ctypes.data, []
+    for shard in shards:
+        row = shard.box.row - box.row
+        if shard.box.width != box.width or shard.box.column != box.column:
+            return []
+        if not 0 <= row <= box.rows - shard.box.rows:
+            return []
+        targets.append(
+            Target(shard, span.address + row * span.stride, span.stride, slots + 8 * row)
+        )
+    return targets
+
+
+def _overlap(pieces: list[Piece]) -> bool:
+    """Whether any two of these tensors may share some memory."""
+    spans = sorted((piece.tensor.data_ptr(), _extent(piece.tensor)) for piece in pieces)
+    return any(start + size > later for (start, size), (later, _) in pairwise(spans))
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def new_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Prepare a tensor that was just made for being filled."""
+    if type(tensor) is torch.Tensor and tensor.is_cpu:
+        pages.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 @contextmanager

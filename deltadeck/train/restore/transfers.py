@@ -20,7 +20,7 @@ from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import proof
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import Read, fill, sinks_of
+from deltadeck.train.restore.tensor_reader import Read, fill, scan_unproved, sinks_of
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece
 from deltadeck.verify.digests import mismatch
 from deltadeck.verify.tables import Region, proved_regions
@@ -67,9 +67,10 @@ def run_transfers(
                     reads.extend(_old_part(transfer, piece))
                 else:
                     mapped.append(_Mapped(transfer, piece))
-        size = fill(store, reads, ranks.rank == 0).size + _stream(store, mapped, ranks.rank == 0)
+        filled = fill(store, reads, scanner, ranks.rank == 0)
+        size = filled.size + _stream(store, mapped, ranks.rank == 0)
         wait_for_gpus()
-        scanner.scan([piece for piece, _ in reads])
+        scan_unproved(scanner, [piece for piece, _ in reads], filled)
         return size
 
     size = ranks.each(read)

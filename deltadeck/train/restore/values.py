@@ -41,8 +41,8 @@ def read_tensors(
                 tables.append((shards, as_array(Span(tensor.data_ptr(), box.width, tensor), box)))
         tensors[table.name] = made[content]
     if tables:
-        size = sum(layers.stored_size(s.box, s.chunks) for own, _ in tables for s in own)
-        with byte_progress("loading", size, show) as advance:
+        sizes = (layers.stored_size(s.box, s.chunks) for own, _ in tables for s in own)
+        with byte_progress("loading", lambda: sum(sizes), show) as advance:
             read_tables(store, tables, advance)
     return tensors
 

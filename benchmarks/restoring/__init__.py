@@ -1,0 +1,1 @@
+"""Times the ways of reading a checkpoint back, from the page cache."""
