@@ -11,8 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import tenacity
-
 from benchmarks.checkpointing.workload import Case
 from tests import minio
 
@@ -35,12 +33,6 @@ class Runner:
             ["benchmarks.checkpointing.trial", "deltadeck.train.checkpointer"]
         )
 
-    # DLRover now and then gives up on its own saver process as it starts.
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(TimeoutError),
-        stop=tenacity.stop_after_attempt(3),
-        reraise=True,
-    )
     def __call__(self, function: Callable[..., Any], case: Case, **arguments: Any) -> Any:
         name = secrets.token_hex(4)
         local = case.storage == "folder"

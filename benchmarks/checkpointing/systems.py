@@ -216,9 +216,16 @@ class DlRover(System):
     def __init__(self, workload: Workload, uri: str) -> None:
         super().__init__(workload, uri)
         os.environ |= {"TORCHELASTIC_RUN_ID": f"bench{os.getpid()}", "DLROVER_LOG_LEVEL": "ERROR"}
-        multiprocessing.set_start_method("fork", force=True)
+        # Forking its saver could hang on our threads' locks, and would write-protect the model.
+        multiprocessing.set_start_method("spawn", force=True)
+        from dlrover.python.common.multi_process import SharedQueue
+        from dlrover.trainer.torch.flash_checkpoint import engine
         from dlrover.trainer.torch.flash_checkpoint.ddp import DdpCheckpointer
 
+        # Started ahead, as dlrover-run does: it drops a request that comes while it sets up.
+        engine.CheckpointEngine.saver_proc = engine.start_saver_process()
+        engine.wait_socket_server(SharedQueue(name="factory"))
+        time.sleep(0.3)
         Path(uri).mkdir(parents=True)
         self._checkpointer, self._step = DdpCheckpointer(uri), 0
 
