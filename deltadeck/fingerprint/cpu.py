@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deltadeck.fingerprint import kernels, parallel
 from deltadeck.fingerprint.hash import MASK
-from deltadeck.fingerprint.tracker import Copy, RowFingerprints, Rows
+from deltadeck.fingerprint.tracker import GROUP_BYTES, Copy, RowFingerprints, Rows
 from deltadeck.store.format.geometry import Box
 
 _THREAD_BYTES = 1 << 20
@@ -24,7 +24,7 @@ _SHARD, _GATHER = (
 
 
 class Span(msgspec.Struct, gc=False):
-    """Rows in host memory: where they start, how far apart they are, and what keeps them there."""
+    """Rows in memory: where they start, how far apart they are, and what keeps them there."""
 
     address: int
     stride: int
@@ -33,11 +33,6 @@ class Span(msgspec.Struct, gc=False):
     @classmethod
     def of(cls, matrix: NDArray[np.uint8]) -> "Span":
         return cls(_address(matrix), matrix.strides[0], matrix)
-
-
-class _CpuFingerprints(RowFingerprints):
-    def mark_all(self, dirty: bool) -> None:
-        _mark_from(self, 0, dirty)
 
 
 class CpuEngine:
@@ -51,10 +46,13 @@ class CpuEngine:
         units, block_units = -(-rows // group), block_rows // group
         words = units // block_units * _words(block_units) + _words(units % block_units)
         fingerprints, dirty = np.zeros(units, np.uint64), np.zeros(words, np.uint64)
+        spans = np.zeros(-(-box.size // kernels.SPAN_BYTES) if group > 1 else 0, np.uint64)
         counts = np.zeros(blocks, np.int64)
         fixed: tuple[int, ...] = box.row, rows, box.column, box.width, block_rows, group
-        fixed += _address(fingerprints), _address(dirty), _address(counts)
-        return _CpuFingerprints(box, fingerprints, dirty, counts, group=group, fixed=fixed)
+        fixed += tuple(map(_address, (fingerprints, spans, dirty, counts)))
+        return RowFingerprints(
+            box, fingerprints, dirty, counts, group=group, fixed=fixed, spans=spans
+        )
 
     def resize(self, tracker: RowFingerprints, box: Box, matrix: object = None) -> RowFingerprints:
         new = self.track(box, tracker.group)
@@ -62,6 +60,9 @@ class CpuEngine:
         new.fingerprints[:kept] = tracker.fingerprints[:kept]
         for ours, theirs in (new.dirty, tracker.dirty), (new.counts, tracker.counts):
             ours[: len(theirs)] = theirs[: len(ours)]
+        if box.row == tracker.box.row:  # A share of the digest depends on its place in the table.
+            whole_spans = kept * GROUP_BYTES // kernels.SPAN_BYTES
+            new.spans[:whole_spans] = tracker.spans[:whole_spans]
         _mark_from(new, kept, True)
         new.digest = int(
             new.fingerprints.sum()

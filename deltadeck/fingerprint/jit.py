@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
-inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = register_jitable(forceinline=True, error_model="numpy")
+"""For a piece of a kernel. Unlike `njit`, this compiles it once, and not for each constant that it
+is called with."""
 
 
 def kernel(signature: str) -> Callable[[Callable[..., Any]], Any]:

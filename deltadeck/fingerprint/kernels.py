@@ -34,14 +34,17 @@ from deltadeck.fingerprint.rows import (
 # A call: the next job, how many there are, and the arrays of shards and of jobs.
 CURSOR, COUNT, SHARDS, JOBS = range(0, 32, 8)
 # A shard: what is fixed for its tracker, what is given for this call, and what the kernels add up.
-ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, GROUP, FINGERPRINTS, DIRTY, COUNTS = range(0, 72, 8)
-DATA, STRIDE, ONLY, SAMPLE_FIRST, SAMPLE_STRIDE, DEFERRED = range(72, 120, 8)
-DIGEST, CHANGED, STRAYS, SHARD_BYTES = range(120, 152, 8)
+ROW, ROWS, COLUMN, WIDTH, BLOCK_ROWS, GROUP, FINGERPRINTS, SPANS, DIRTY, COUNTS = range(0, 80, 8)
+DATA, STRIDE, ONLY, SAMPLE_FIRST, SAMPLE_STRIDE, DEFERRED = range(80, 128, 8)
+DIGEST, CHANGED, STRAYS, SHARD_BYTES = range(128, 160, 8)
 # A scan's job: a shard's number and a block's. A gather's: a shard's number, some of its rows, and
 # where they and their ids go (0 for a whole block).
 SHARD, BLOCK, SCAN_BYTES = 0, 8, 16
 START, STOP, ROWS_OUT, IDS_OUT, GATHER_BYTES = range(8, 48, 8)
 
+SPAN_BYTES = 512
+"""A group's share of the digest takes a hash for each element. So a flat tensor also has one quick
+hash for each span of this size, and while that stays the same the span's groups are not read."""
 _WINDOW = 1 << 13
 """The rows that a scan selects are listed this many at a time."""
 _WINDOW_BYTES = 4 * _WINDOW
@@ -131,20 +134,30 @@ def _scan_rows(shard: int, block: int, count: int, ids: int, width: int) -> None
 
 
 @inline
-def _scan_groups(shard: int, block: int) -> None:
+def _scan_groups(shard: int, block: int, buffer: int) -> None:
     start, rows = block * _field(shard, BLOCK_ROWS), _rows_in(shard, block)
     group, width, bits = _field(shard, GROUP), _field(shard, WIDTH), _flags_of(shard, block)
     data, first_row = _field(shard, DATA) + start * width, _field(shard, ROW) + start
     slots = _field(shard, FINGERPRINTS) + 8 * (start // group)
+    spans, span_rows = _field(shard, SPANS) + 8 * (start * width // SPAN_BYTES), SPAN_BYTES // width
     digest, changed, newly_dirty = uint64(0), 0, 0
-    for unit in range(_units_in(shard, block)):
-        row = unit * group
-        count = min(group, rows - row)
-        new = share_of_digest(data + row * width, first_row + row, count, width)
-        if new != load64(slots + 8 * unit):
-            digest += new - load64(slots + 8 * unit)
-            store64(slots + 8 * unit, new)
-            changed, newly_dirty = changed + count, newly_dirty + count * flags.set_one(bits, unit)
+    for span in range(-(-rows // span_rows)):
+        first, address = span * span_rows, data + span * SPAN_BYTES
+        size = min(span_rows, rows - first) * width
+        if fingerprint(address, 0, size, address + AHEAD) == load64(spans + 8 * span):
+            continue
+        copy(buffer, address, size)  # Both hashes must be of the same bytes, whoever else writes.
+        store64(spans + 8 * span, fingerprint(buffer, 0, size, buffer))
+        unit = first // group
+        for row in range(first, min(first + span_rows, rows), group):
+            count = min(group, rows - row)
+            new = share_of_digest(buffer + (row - first) * width, first_row + row, count, width)
+            if new != load64(slots + 8 * unit):
+                digest += new - load64(slots + 8 * unit)
+                store64(slots + 8 * unit, new)
+                changed += count
+                newly_dirty += count * flags.set_one(bits, unit)
+            unit += 1
     _report(shard, block, digest, changed, newly_dirty)
 
 
@@ -194,7 +207,7 @@ def _mostly_changed(shard: int, block: int) -> bool:
 @parallel_kernel
 def scan(call: int) -> None:
     """Refresh the fingerprints of each block, flag the rows that differ, and count them."""
-    ids = scratch(_WINDOW_BYTES)
+    buffer = scratch(_WINDOW_BYTES)
     while True:
         job = _next_job(call, SCAN_BYTES)
         if not job:
@@ -202,12 +215,12 @@ def scan(call: int) -> None:
         shard, block = _shard_of(call, job), _field(job, BLOCK)
         width, rows, only = _field(shard, WIDTH), _rows_in(shard, block), _field(shard, ONLY)
         if only and _field(shard, SAMPLE_STRIDE) != 1:
-            _scan_marked(shard, block, ids)
+            _scan_marked(shard, block, buffer)
         elif _field(shard, DEFERRED) and not only and _mostly_changed(shard, block):
             _mark_block(shard, block, 0, True)
             fetch_add(shard + CHANGED, uint64(rows))
         elif _field(shard, GROUP) > 1:
-            _scan_groups(shard, block)
+            _scan_groups(shard, block, buffer)
         # In a narrow row the loops cost more than the bytes, and a constant width removes them.
         elif width == 4:
             _scan_rows(shard, block, rows, 0, 4)
@@ -276,8 +289,13 @@ def _gather_groups(shard: int, job: int, count: int) -> Word:
         copy(out + i * width, _field(shard, DATA) + row * width, rows * width)
         new = share_of_digest(out + i * width, _field(shard, ROW) + row, rows, width)
         slot = _field(shard, FINGERPRINTS) + 8 * (row // group)
-        digest += new - load64(slot)
-        store64(slot, new)
+        if new != load64(slot):
+            digest += new - load64(slot)
+            store64(slot, new)
+            store64(_field(shard, SPANS) + 8 * (row * width // SPAN_BYTES), uint64(0))
+    for done in range(0, 0 if ids else count * width, SPAN_BYTES):
+        quick = fingerprint(out + done, 0, min(SPAN_BYTES, count * width - done), out + done)
+        store64(_field(shard, SPANS) + 8 * ((start * width + done) // SPAN_BYTES), quick)
     return digest
 
 

@@ -35,6 +35,8 @@ class RowFingerprints:
     """How many rows share a fingerprint. A group's fingerprint is its rows' share of the digest."""
     fixed: tuple[int, ...] = ()
     """What the engine tells its kernel of this shard each time."""
+    spans: Any = None
+    """Coarser hashes of a flat tensor, if the engine keeps any to skip unchanged groups."""
 
     def count_all(self, dirty: bool) -> None:
         """Set the counts as if every row were dirty, or none."""
@@ -60,7 +62,7 @@ class Rows(msgspec.Struct, gc=False):
 
     tracker: RowFingerprints
     matrix: Any
-    """Its bytes, as rows by width: a `Span` for the CPU engine, else a tensor."""
+    """Its bytes, as rows by width: a `Span`."""
     only: Any = None
     """If given, a scan reads only the rows whose flag is set here, and those of `sample`."""
     sample: tuple[int, int] | None = None

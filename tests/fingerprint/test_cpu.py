@@ -175,3 +175,16 @@ def test_a_forked_child_scans_without_its_parents_threads():
     if not (child := os.fork()):
         os._exit(ENGINE.digest(matrix, box) != digest)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_write_that_was_copied_and_then_undone_is_found_in_a_flat_tensor():
+    matrix = noise(100_000, 4)
+    rows, stored = tracked(matrix, group=16)
+    matrix[500] += 1
+    ENGINE.scan([rows])
+    matrix[500] += 1
+    take(rows, stored)
+    matrix[500] -= 1
+    ENGINE.scan([rows])
+    assert take(rows, stored) == list(range(496, 512))
+    assert np.array_equal(stored, matrix)

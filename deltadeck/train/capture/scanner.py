@@ -12,7 +12,7 @@ from deltadeck.fingerprint.tracker import Copy, RowFingerprints, Rows
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Chunk
 from deltadeck.train.capture.engines import Engines
-from deltadeck.train.state.pieces import Piece, bytes_of, group_rows, table_heights
+from deltadeck.train.state.pieces import Piece, group_rows, span_of, table_heights
 
 _NO_TENSOR = torch.empty(0)
 
@@ -46,7 +46,7 @@ class ShardState:
     def attached(self) -> Rows:
         """The shard's rows, in the memory where its tensor is now."""
         if self.rows.matrix is None:
-            self.rows.matrix = bytes_of(self.piece)
+            self.rows.matrix = span_of(self.piece)
         return self.rows
 
 
@@ -71,7 +71,7 @@ class DirtyScanner:
             previous, position = name, position + 1 if name == previous else 0
             if tied_to:
                 continue
-            matrix, shard = bytes_of(piece), known.get((name, box))
+            matrix, shard = span_of(piece), known.get((name, box))
             if not (
                 shard
                 and shard.position == position

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -122,14 +122,19 @@ def row_stride(piece: Piece) -> int | None:
     return stride if stride >= piece.box.width else None
 
 
-def bytes_of(piece: Piece) -> Span | torch.Tensor:
+def span_of(piece: Piece) -> Span:
     """A piece as its engine takes it: its own memory if that holds rows, else a copy."""
-    tensor, box, stride = piece.tensor, piece.box, row_stride(piece)
+    tensor, stride = piece.tensor, row_stride(piece)
     if stride is None:
-        tensor, stride = tensor.detach().resolve_conj().resolve_neg().contiguous(), box.width
-    if tensor.is_cpu:
-        return Span(tensor.data_ptr(), stride, tensor)
-    return byte_tensor(tensor, box, stride)
+        tensor, stride = tensor.detach().resolve_conj().resolve_neg().contiguous(), piece.box.width
+    return Span(tensor.data_ptr(), stride, tensor)
+
+
+def bytes_of(piece: Piece) -> Span | torch.Tensor:
+    """As `span_of`, but a piece on a GPU comes as a tensor of bytes."""
+    span = span_of(piece)
+    tensor = cast("torch.Tensor", span.owner)
+    return span if tensor.is_cpu else byte_tensor(tensor, piece.box, span.stride)
 
 
 def byte_tensor(tensor: torch.Tensor, box: Box, stride: int) -> torch.Tensor:
