@@ -13,6 +13,7 @@ from deltadeck import WarmStart
 from deltadeck.train.state.training_state import State
 from tests.exact import assert_same, deep_copy
 from tests.restore.stores import read, save
+from tests.test_docs import run_python
 
 SPARSE = (optim.SparseAdam, partial(optim.SGD, momentum=0.9))
 OPTIMIZERS = {
@@ -185,3 +186,10 @@ def test_without_stored_names_state_follows_a_shape_that_only_one_parameter_has(
         read(copy.deepcopy(today), tmp_path, init_from=WarmStart(tmp_path / "ambiguous"))
     read(today, tmp_path, init_from=WarmStart(tmp_path / "clear"))
     assert_same(state_of(today, "a"), state_of(states["clear"], "a"))
+
+
+def test_the_manuals_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_python("docs/restoring.md")
+    monday, tuesday = (deltadeck.load(day)["model"] for day in ("monday", "tuesday"))
+    assert_same(tuesday["movie.weight"], monday["item.weight"])
