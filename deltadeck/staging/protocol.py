@@ -33,8 +33,6 @@ class ChunkNote(msgspec.Struct, frozen=True, array_like=True, gc=False):
     count: int
     width: int
     sparse: bool
-    first_row: int = 0
-    """In the whole table, the row from which the chunk's rows, or their ids, are counted."""
 
 
 class PartNote(msgspec.Struct, frozen=True, tag=True):

@@ -52,12 +52,12 @@ def plan_parts(
             _small_chunks(box, counts.item()) if len(counts) == 1 else _chunks(box, counts.tolist())
         )
         for cut, size in chunks:
-            start, _, count, sparse = cut
+            _, _, count, sparse = cut
             cost = size + _NOTE_BYTES + 4 * len(name)
             if contents and used + cost > limit:
                 yield finish()
                 used, offset, notes, contents = 0, 0, [], []
-            notes.append(ChunkNote(name, dtype, offset, count, box.width, sparse, box.row + start))
+            notes.append(ChunkNote(name, dtype, offset, count, box.width, sparse))
             contents.append((shard, cut, offset, size))
             used, offset = used + cost, offset + size
     if contents:
