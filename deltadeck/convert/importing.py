@@ -1,6 +1,5 @@
 """`deltadeck import`: writes another format's checkpoint as a store's first."""
 
-import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -36,10 +35,9 @@ def import_checkpoint(path: Path, store: Store, step: int | None, name: str | No
     claim = timeline.claim(store, None, ranks=1, assumed=None)
     point = claim.first
     _require_empty(store)  # A trainer may have committed just before the claim shut it out.
-    names = (keys.part(point, 0, number) for number in itertools.count())
     size = sum(tensor.nbytes for tensor in tensors.values())
     with reading(path), byte_progress("importing", size) as advance:
-        shards = write_tensors(store, names, tensors, foreign, advance)
+        shards = write_tensors(store, point, tensors, foreign, advance)
     written = sum(layers.stored_size(shard.box, shard.chunks) for shard in shards)
     commit = Commit(step, time.time(), True, written, RankState(trees, shards))
     timeline.commit(store, point, 0, records.encode(keys.commit(point, 0), commit), claim.stamp)

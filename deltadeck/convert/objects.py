@@ -3,6 +3,7 @@
 Each byte is copied once, into the object's own memory, and hashed there.
 """
 
+import itertools
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from more_itertools import constrained_batches
+from more_itertools import constrained_batches, flatten
 
 from deltadeck.convert.foreign import Foreign, Slice
 from deltadeck.convert.slices import slices_of
 from deltadeck.fingerprint.hash import MASK
 from deltadeck.store.backends.interface import Store
-from deltadeck.store.format import extents
+from deltadeck.store.format import extents, keys
+from deltadeck.store.format.floats import Kind, nonfinite_rows
 from deltadeck.store.format.geometry import Box, Cut, whole_box
+from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
 from deltadeck.store.io.sinks import Matrix
 from deltadeck.train.state.pieces import dtype_name
@@ -45,16 +48,17 @@ class _Written(NamedTuple):
     name: str
     chunk: Chunk
     digest: int
+    nonfinite: set[Kind]
 
 
 def write_tensors(
     store: Store,
-    keys: Iterator[str],
+    point: Point,
     tensors: Mapping[str, torch.Tensor],
     foreign: Foreign,
     advance: Callable[[int], None],
 ) -> list[Shard]:
-    """Store the tensors under some of `keys`, and return a shard for each."""
+    """Store the tensors for the checkpoint at `point`, and return a shard for each."""
     local = threading.local()
 
     def write_object(blocks: tuple[_Block, ...], key: str) -> list[_Written]:
@@ -67,7 +71,9 @@ def write_tensors(
             _fill(rows, block, foreign)
             extents.seal(key, local.memory.data, offset, box.rows, box.width, sparse=False)
             chunk = Chunk(key, offset, *Cut(box.row, box.row + box.rows, box.rows, False))
-            written.append(_Written(block.name, chunk, digests.of(rows, box, box)))
+            dtype = dtype_name(block.tensor, block.name)
+            nonfinite = set(nonfinite_rows(rows.reshape(-1).data, dtype, box.width))
+            written.append(_Written(block.name, chunk, digests.of(rows, box, box), nonfinite))
             offset += block.stored_size
         store.put(key, local.memory[:offset].data)
         advance(sum(block.box.size for block in blocks))
@@ -78,11 +84,14 @@ def write_tensors(
     objects = constrained_batches(_blocks(distinct), _OBJECT_BYTES, get_len=lambda b: b.stored_size)
     chunks: dict[str, list[Chunk]] = {name: [] for name in distinct}
     totals = dict.fromkeys(distinct, 0)
+    names, markers = (keys.part(point, 0, number) for number in itertools.count()), set[str]()
     with ThreadPoolExecutor(_THREADS, "deltadeck-import") as pool:
-        for written in pool.map(write_object, objects, keys):
-            for name, chunk, digest in written:
-                chunks[name].append(chunk)
-                totals[name] += digest
+        for name, chunk, digest, nonfinite in flatten(pool.map(write_object, objects, names)):
+            chunks[name].append(chunk)
+            totals[name] += digest
+            markers.update(keys.values(kind, point, name, 0) for kind in nonfinite)
+    for marker in markers:
+        store.put(marker, b"")
     return [
         Shard(
             name,

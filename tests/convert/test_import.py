@@ -109,6 +109,13 @@ def test_a_tied_tensor_is_stored_once_and_stays_tied(run, folder_uri, tmp_path):
     assert sum(size for _, size in open_store(folder_uri).entries("objects")) < 2.5 * table.nbytes
 
 
+@pytest.mark.parametrize("value", [1.0, float("nan")])
+def test_an_import_is_listed_as_finite_only_if_it_is(run, folder_uri, tmp_path, value):
+    torch.save({"a": torch.tensor([0.0, value])}, tmp_path / "in")
+    run("import", tmp_path / "in", folder_uri)
+    assert [found.finite for found in deltadeck.Run(folder_uri).checkpoints()] == [value == 1]
+
+
 def by_name(state):
     model, optimizer = get_state_dict(state["model"], state["optimizer"])
     return {"model": model, "optimizer": optimizer, "scheduler": state["scheduler"].state_dict()}
