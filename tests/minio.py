@@ -8,6 +8,7 @@ from pathlib import Path
 
 import boto3
 import tenacity
+import trustme
 from botocore.config import Config
 
 BUCKET = "checkpoints"
@@ -44,15 +45,30 @@ def client(settings):
         endpoint_url=settings["AWS_ENDPOINT_URL"],
         aws_access_key_id=settings["AWS_ACCESS_KEY_ID"],
         aws_secret_access_key=settings["AWS_SECRET_ACCESS_KEY"],
+        verify=settings.get("AWS_CA_BUNDLE"),
         region_name="us-east-1",
         config=Config(retries={"total_max_attempts": 1}),
     )
 
 
+def _certify(folder):
+    """Give the server a certificate, and return the path of its authority's."""
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    (folder / "certs").mkdir()
+    certificate.cert_chain_pems[0].write_to_path(folder / "certs/public.crt")
+    certificate.private_key_pem.write_to_path(folder / "certs/private.key")
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+    return str(folder / "authority.pem")
+
+
 @contextmanager
-def running(folder):
+def running(folder, tls=False):
     """Yields the variables that lead boto3 to a new server, which has one empty bucket."""
     address = f"127.0.0.1:{free_port()}"
+    settings = {**KEYS, "AWS_ENDPOINT_URL": f"http{'s' * tls}://{address}"}
+    if tls:
+        settings["AWS_CA_BUNDLE"] = _certify(folder)
     server = subprocess.Popen(
         [PROGRAM, "server", folder / "data", "--address", address, "--certs-dir", folder / "certs"],
         env={
@@ -67,7 +83,6 @@ def running(folder):
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
-    settings = {**KEYS, "AWS_ENDPOINT_URL": f"http://{address}"}
     try:
         until_up(client(settings).create_bucket, Bucket=BUCKET)
         yield settings

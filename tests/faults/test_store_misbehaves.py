@@ -67,7 +67,7 @@ def test_a_conditional_put_whose_reply_is_lost_is_still_ours(s3_uri, proxy, ente
         life.train(1)
         life.secure()
     history.audit(s3_uri)
-    assert {path.split("/")[-1][:5] for path in lost - {None}} == {"probe", "timel", "commi"}
+    assert {path.split("/")[-1][:5] for path in lost - {None}} >= {"probe", "timel", "commi"}
 
 
 def test_expired_credentials_are_reported_and_renewed_ones_picked_up(

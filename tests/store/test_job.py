@@ -70,7 +70,10 @@ def test_a_killed_run_resumes_exactly_and_merges(uri):
     cli("merge", uri, "--keep-last", 1, "--keep-for", "1ms", "--grace", "0s", "--bound", 1.01)
     assert steps(uri) == [last]
     assert any(map(keys.is_merged, open_store(uri).list("objects")))
-    assert_same(deltadeck.load(uri, last), unbroken(last))
+    assert_same(deltadeck.load(uri, last), expected := unbroken(last))
+    with deltadeck.EmbeddingServer(uri, poll=None) as server:
+        served = server.lookup("model.weight", torch.arange(20_000))
+    assert_same(served, expected["model"]["weight"])
 
 
 def test_writers_that_race_get_timelines_of_their_own(uri):

@@ -24,8 +24,7 @@ def probe(store: Store) -> None:
             store.delete([key])
         raise
     store.delete([key])
-    if not store.exists(PROBE):
-        store.put(PROBE, b"")
+    store.put(PROBE, b"")
 
 
 def _exercise(store: Store, key: str) -> None:
