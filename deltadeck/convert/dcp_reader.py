@@ -37,6 +37,7 @@ def read(folder: Path) -> Foreign:
     with (folder / METADATA).open("rb") as file:
         metadata = _Unpickler(file).load()
     foreign = Foreign({})
+    value: Any
     for key, item in metadata.state_dict_metadata.items():
         if isinstance(item, dcp.TensorStorageMetadata):
             places = [metadata.storage_data[dcp.MetadataIndex(key, c.offsets)] for c in item.chunks]

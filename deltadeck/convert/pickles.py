@@ -26,7 +26,7 @@ class Unpickler(_weights_only_unpickler.Unpickler):
 
 
 def load(file: IO[bytes], *, encoding: str = "ASCII") -> Any:
-    return Unpickler(file, encoding=encoding).load()
+    return Unpickler(file, encoding=encoding).load()  # type: ignore[no-untyped-call]
 
 
 class _Piece(bytearray):

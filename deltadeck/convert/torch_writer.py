@@ -138,7 +138,7 @@ def _loadable(value: Any, path: tuple[Any, ...], changed: list[str], as_key: boo
         keys = as_key or kind is set
         return kind(_loadable(item, (*path, n), changed, keys) for n, item in enumerate(value))
     if kind in (dict, OrderedDict, Counter):
-        result = kind()
+        result: Any = kind()
         for key, item in value.items():
             result[_loadable(key, path, changed, True)] = _loadable(item, (*path, key), changed)
         if hasattr(value, "_metadata"):
