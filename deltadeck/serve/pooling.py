@@ -7,7 +7,6 @@ from torch.nn import functional
 
 from deltadeck.mirror.version import Ids
 from deltadeck.serve.cache import lookups
-from deltadeck.serve.cache.intrinsics import POOLED_DTYPES
 from deltadeck.serve.cache.lookups import Bags
 from deltadeck.serve.cache.view import View
 from deltadeck.serve.tensors import id_array, id_tensor, upload, weight_tensor
@@ -21,7 +20,12 @@ class Pooling(NamedTuple):
     weights: Any
     include_last_offset: bool
 
-    def bags(self, name: str, ids: Ids) -> Bags:
+    def is_wanted(self) -> bool:
+        return not (self.offsets is None and self.mode is None and self.weights is None)
+
+    def bags(self, name: str, ids: Ids) -> Bags | None:
+        if not self.is_wanted():
+            return None
         offsets, mode, weights, include_last_offset = self
         offsets = None if offsets is None else id_array(offsets, name)
         weights = None if weights is None else weight_tensor(weights, name).cpu().numpy()
@@ -34,8 +38,8 @@ def pool_gathered(
     """Pool rows on their GPU. Offsets that are there too are left for torch to check."""
     if name not in view.of:
         raise lookups.unknown(name, view.tables, view.step)
-    if (table := view.tables[name]).dtype not in POOLED_DTYPES:
-        raise lookups.cannot_pool(table)
+    if not (table := view.of[name]).can_pool:
+        raise lookups.cannot_pool(table.table)
     offsets = None if pooled.offsets is None else id_tensor(pooled.offsets, name)
     weights = None if pooled.weights is None else weight_tensor(pooled.weights, name)
     mode = lookups.check_pooling(name, pooled.mode, ids, offsets, weights)
@@ -51,10 +55,10 @@ def pool_gathered(
             weights = upload(weights.reshape(-1), device).to(rows.dtype)
         sums = functional.embedding_bag(
             torch.arange(count, device=device),
-            rows.view(count, view.of[name].width // rows.element_size()),
+            rows.view(count, table.width // rows.element_size()),
             upload(offsets, device),
             mode=mode,
             per_sample_weights=weights,
             include_last_offset=closed,
         )
-    return sums.view(len(sums), *table.shape[1:])
+    return sums.view(len(sums), *table.row_shape)

@@ -16,6 +16,7 @@ from deltadeck.serve.cache.tiers import Tiers
 from deltadeck.serve.cache.view import View
 from deltadeck.serve.keys import Keys
 from deltadeck.serve.pooling import Pooling, pool_gathered
+from deltadeck.serve.quick import quick_lookup
 from deltadeck.serve.replica import Replica
 from deltadeck.serve.tensors import (
     ServedTensor,
@@ -125,12 +126,17 @@ class EmbeddingServer:
         with keys. The tensor has two more attributes: `step`, and `defaulted`, which marks the ids
         that got the default vector and is None if none did.
         """
-        pooled = None
-        if not (offsets is None and pooling is None and weights is None):
-            pooled = Pooling(offsets, pooling, weights, include_last_offset)
+        tiers, closed = self._tiers, include_last_offset
         if self._gpu:
-            return self._tiers.read(self._find_many, {table: ids}, {table: pooled}, by_row)[table]
-        return self._tiers.read(self._find, table, ids, pooled, by_row)
+            given = ({table: part} for part in (ids, offsets, pooling, weights))
+            return tiers.read(self._find_many, *given, closed, by_row)[table]
+        if weights is None:
+            rows = tiers.read(quick_lookup, tiers, table, ids, offsets, pooling, closed, by_row)
+            if rows is not None:
+                return rows
+        return tiers.read(
+            self._find, table, ids, Pooling(offsets, pooling, weights, closed), by_row
+        )
 
     def lookup_many(
         self,
@@ -144,14 +150,10 @@ class EmbeddingServer:
     ) -> dict[str, ServedTensor]:
         """As `lookup` for each table, all from one checkpoint. On a GPU it is one fused lookup."""
         modes = pooling if isinstance(pooling, Mapping) else dict.fromkeys(ids, pooling)
-        given, pooled = (offsets or {}, modes, weights or {}), {}
-        for name in {name for by_table in given for name in by_table}:
-            if name not in ids:
-                raise lookups.BadLookup(f"{name!r:.200} is to be pooled, but has no ids")
-            starts, mode, scales = (by_table.get(name) for by_table in given)
-            if not (starts is None and mode is None and scales is None):
-                pooled[name] = Pooling(starts, mode, scales, include_last_offset)
-        return self._tiers.read(self._find_many, ids, pooled, by_row)
+        given = offsets or {}, modes, weights or {}
+        for name in (name for by_table in given for name in by_table if name not in ids):
+            raise lookups.BadLookup(f"{name!r:.200} is to be pooled, but has no ids")
+        return self._tiers.read(self._find_many, ids, *given, include_last_offset, by_row)
 
     def weights(self, names: str | Iterable[str]) -> dict[str, ServedTensor]:
         """Whole tensors, such as the dense weights, all from one checkpoint."""
@@ -183,12 +185,9 @@ class EmbeddingServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _find(
-        self, view: View, name: str, ids: Any, pooled: Pooling | None, by_row: bool
-    ) -> ServedTensor:
+    def _find(self, view: View, name: str, ids: Any, pooled: Pooling, by_row: bool) -> ServedTensor:
         ids = id_array(ids, name)
-        bags = pooled.bags(name, ids) if pooled else None
-        rows, marks = self._tiers.find(view, name, ids, bags, by_row)
+        rows, marks = self._tiers.find(view, name, ids, pooled.bags(name, ids), by_row)
         defaulted = None if marks is None else torch.from_numpy(marks)
         return as_served(from_array(rows), defaulted, view.step)
 
@@ -196,18 +195,32 @@ class EmbeddingServer:
         self,
         view: View,
         ids: Mapping[str, Any],
-        pooled: Mapping[str, Pooling | None],
+        offsets: Mapping[str, Any],
+        pooling: Mapping[str, Any],
+        weights: Mapping[str, Any],
+        closed: bool,
         by_row: bool,
     ) -> dict[str, ServedTensor]:
-        if not self._gpu:
-            return {n: self._find(view, n, each, pooled.get(n), by_row) for n, each in ids.items()}
-        wanted = {name: id_tensor(each, name) for name, each in ids.items()}
-        found, served = self._gpu.lookup(view, wanted, by_row), {}
-        for name, each in wanted.items():
-            rows, marks = found[name]
-            if pooling := pooled.get(name):
-                rows = pool_gathered(view, name, each, rows, pooling)
-            served[name] = as_served(rows, marks, view.step)
+        served = {}
+        if self._gpu:
+            ids = {name: id_tensor(each, name) for name, each in ids.items()}
+            found = self._gpu.lookup(view, ids, by_row)
+        for name, each in ids.items():
+            own, rows = (
+                Pooling(offsets.get(name), pooling.get(name), weights.get(name), closed),
+                None,
+            )
+            if self._gpu:
+                gathered, marks = found[name]
+                pooled = (
+                    pool_gathered(view, name, each, gathered, own) if own.is_wanted() else gathered
+                )
+                rows = as_served(pooled, marks, view.step)
+            elif own.weights is None:
+                rows = quick_lookup(
+                    view, self._tiers, name, each, own.offsets, own.mode, closed, by_row
+                )
+            served[name] = self._find(view, name, each, own, by_row) if rows is None else rows
         return served
 
     def _gpu_tier(self, budget: int) -> "GpuTier | None":

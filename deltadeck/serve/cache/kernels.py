@@ -63,6 +63,7 @@ GAVE_UP, BAD_OFFSETS = -(1 << 40), -(1 << 52)
 """Results that stay apart from each other, and from counts, when those of threads are added."""
 
 _BLOCK = 256
+_SAMPLE = 8
 _MOST_CHECKS = 64
 """Asking the kernel about more misses than this costs more than handing the call to a thread."""
 _ARGUMENTS = (
@@ -71,22 +72,22 @@ _ARGUMENTS = (
 
 
 @inline
-def _prefetch_homes(table: Words, field: int, keys: Words, size: int, homes: Words) -> None:
+def _prefetch_homes(buckets: int, count: int, keys: Words, size: int, homes: Words) -> None:
     for i in range(size):
-        homes[i] = home(table[field + 1], keys[i])
-        prefetch(table[field] + 64 * homes[i])
+        homes[i] = number = home(count, keys[i])
+        prefetch(buckets + 64 * number)
 
 
 @inline
 def _translate(table: Words, ids: Words, size: int, rows: Words, homes: Words) -> None:
     """Find each id's row. One with none gets a row outside the table."""
-    for i in range(size):  # Each id is read once: the caller's other threads may write to them.
-        rows[i] = ids[i]
-    if not table[KEYS]:
-        return
-    _prefetch_homes(table, KEYS, rows, size, homes)
+    # Each id is read once, since the caller's other threads may write to them.
+    copy(int64(rows.ctypes.data), int64(ids.ctypes.data), 8 * size)
     buckets, count = table[KEYS], table[KEYS + 1]
     changes, changed = table[NEW_KEYS], table[NEW_KEYS + 1]
+    if not buckets:
+        return
+    _prefetch_homes(buckets, count, rows, size, homes)
     for i in range(size if changes else 0):
         prefetch(changes + 64 * home(changed, rows[i]))
     for i in range(size):
@@ -96,52 +97,71 @@ def _translate(table: Words, ids: Words, size: int, rows: Words, homes: Words) -
 
 
 @inline
-def _locate(
-    table: Words, rows: Words, size: int, sources: Words, lines: Words, stamps: Words, fates: Bytes
-) -> tuple[int, int]:
-    """Find each row's address, and note the set and stamp of each that is in a set.
+def _probe(table: Words, scratch: Words, size: int, fates: Bytes, scoring: bool) -> int:
+    """Find each row in the cache's sets, and note its set's address and stamp.
 
-    A miss gets its address in the file. Counts the misses, and the rows outside the table.
+    A miss gets its address in the file. Counts the misses.
     """
+    rows, sources, lines, stamps = scratch[0], scratch[1], scratch[2], scratch[3]
     width, count, data, disk = table[WIDTH], table[SETS], table[DATA], table[DISK]
-    patch, limit, weight = table[PATCH], uint64(table[ROWS]), int64(load64(table[CLOCK]))
-    misses = outside = 0
-    if patch:
-        _prefetch_homes(table, PATCH, rows, size, stamps)
-    for i in range(size if count > 0 else 0):
-        lines[i] = set_of(rows[i], count)
-        prefetch(table[LINES] + SET_BYTES * lines[i])
-        prefetch(table[LINES] + SET_BYTES * lines[i] + SCORES)
+    first_line, weight, misses = table[LINES], int64(load64(table[CLOCK])), 0
     for i in range(size):
+        lines[i] = set_of(rows[i], count)
+    for i in range(-2 * AHEAD, size):
+        if i + 2 * AHEAD < size:
+            prefetch(first_line + SET_BYTES * lines[i + 2 * AHEAD])
+            if scoring:
+                prefetch(first_line + SET_BYTES * lines[i + 2 * AHEAD] + SCORES)
+        if i < 0:
+            continue
         row, number = rows[i], lines[i]
-        fates[i], lines[i] = HIT, 0
-        place = value_of(patch, table[PATCH + 1], row, stamps[i]) if patch else 0
-        if uint64(row) >= limit:
-            sources[i], fates[i] = table[DEFAULT], OUTSIDE
-            outside += 1
-        elif place:
-            sources[i] = table[PATCH_ROWS] + (place - 1) * width
-        elif count == WHOLE:
-            sources[i] = data + row * width
-        else:
-            line, way = table[LINES] + SET_BYTES * number, -1
-            if count:
-                stamps[i] = acquire32(line + STAMP)
-                way = -1 if stamps[i] & 1 else way_of(line, row)
-            if way >= 0:
-                sources[i], lines[i] = data + (number * WAYS + way) * width, line
-                add_hit(line, way, weight)
-            else:
-                sources[i], fates[i] = disk + row * width, MISS
-                misses += 1
+        line = first_line + SET_BYTES * number
+        stamps[i] = stamp = acquire32(line + STAMP)
+        way = way_of(line, row)
+        if way < 0 or stamp & 1:
+            sources[i], lines[i], fates[i] = disk + row * width, 0, MISS
+            misses += 1
+            continue
+        sources[i], lines[i] = data + (number * WAYS + way) * width, line
+        if scoring:
+            add_hit(line, way, weight)
+    return misses
+
+
+@inline
+def _locate(
+    table: Words, scratch: Words, size: int, fates: Bytes, scoring: bool
+) -> tuple[int, int]:
+    """Find each row's address. Counts the misses, and the rows outside the table."""
+    rows, sources, lines, homes = scratch[0], scratch[1], scratch[2], scratch[4]
+    width, count, limit = table[WIDTH], table[SETS], uint64(table[ROWS])
+    patch, buckets, fate = table[PATCH], table[PATCH + 1], HIT if count else MISS
+    misses, outside = size * fate, 0
+    if patch:
+        _prefetch_homes(patch, buckets, rows, size, homes)
+    for i in range(size):
+        fates[i] = fate
+    for i in range(size):
+        outside += uint64(rows[i]) >= limit
+    if count > 0:
+        misses = _probe(table, scratch, size, fates, scoring)
+    else:
+        first = table[DATA] if count == WHOLE else table[DISK]
+        for i in range(size):
+            sources[i] = first + rows[i] * width
+    for i in range(size if patch or outside else 0):
+        place = value_of(patch, buckets, rows[i], homes[i]) if patch else 0
+        if place or uint64(rows[i]) >= limit:
+            misses -= fates[i] == MISS
+            sources[i] = table[PATCH_ROWS] + (place - 1) * width if place else table[DEFAULT]
+            lines[i], fates[i] = 0, HIT if place else OUTSIDE
     return misses, outside
 
 
 @inline
-def _recheck(
-    table: Words, rows: Words, size: int, sources: Words, lines: Words, stamps: Words, fates: Bytes
-) -> int:
+def _recheck(table: Words, scratch: Words, size: int, fates: Bytes) -> int:
     """Make a miss of each hit whose set has been written to since it was found, and count them."""
+    rows, sources, lines, stamps = scratch[0], scratch[1], scratch[2], scratch[3]
     finish_loads()
     lost = 0
     for i in range(size if table[SETS] > 0 else 0):
@@ -177,8 +197,9 @@ def lookup(
     width, count, bags = table[WIDTH], len(ids), len(out)
     step = max(_BLOCK * bags // max(count, 1), 1) if pooling else _BLOCK
     bounds = np.empty(min(step, bags) + 1, np.int64)
-    scratch = np.empty((4, min(2 * _BLOCK, count) + AHEAD), np.int64)
-    seen = missed = outside = 0
+    # For each id of a block: its row, that row's address, its set and stamp, and a bucket.
+    scratch = np.empty((5, min(2 * _BLOCK, count) + AHEAD), np.int64)
+    seen = missed = outside = misses = blocks = 0
     first = -step
     while True:
         first = fetch_add(cursor, uint64(step)) if cursor else first + step
@@ -193,11 +214,13 @@ def lookup(
                     return BAD_OFFSETS
             start, size = bounds[0], bounds[here] - bounds[0]
             if size + AHEAD > scratch.shape[1]:
-                scratch = np.empty((4, size + AHEAD), np.int64)
-        rows, sources, lines, stamps = scratch[0], scratch[1], scratch[2], scratch[3]
+                scratch = np.empty((5, size + AHEAD), np.int64)
+        rows, sources = scratch[0], scratch[1]
         fate, target = fates[start:], int64(out.ctypes.data) + first * width
-        _translate(table, ids[start:], size, rows, stamps)
-        misses, beyond = _locate(table, rows, size, sources, lines, stamps, fate)
+        _translate(table, ids[start:], size, rows, scratch[4])
+        # Scores matter only to evictions, so while nothing is missed a sample of the hits will do.
+        scoring, blocks = misses > 0 or blocks % _SAMPLE == 0, blocks + 1
+        misses, beyond = _locate(table, scratch, size, fate, scoring)
         seen, outside, lost = seen + size, outside + beyond, 0
         while True:
             misses += lost
@@ -221,7 +244,7 @@ def lookup(
                 if i + AHEAD < size:
                     _prefetch_row(sources[i + AHEAD], width)
                 copy(target + i * width, sources[i], width)
-            lost = _recheck(table, rows, size, sources, lines, stamps, fate)
+            lost = _recheck(table, scratch, size, fate)
             if not lost:
                 break
         missed += misses
@@ -241,6 +264,16 @@ def lookup(
 @inline
 def _array(address: int, shape: Any, dtype: Any) -> Any:
     return carray(pointer(address), shape, dtype)
+
+
+@kernel("int64(int64[::1], int64, int64, int64, int64, int64, int64, int64)")
+def lookup_at(
+    table: Words, ids: int, count: int, out: int, bags: int, pooling: int, offsets: int, bounds: int
+) -> int:
+    """As `lookup`, with no weights, for callers that have addresses sooner than arrays."""
+    rows, fates = _array(out, (bags, table[WIDTH]), np.uint8), np.empty(count, np.uint8)
+    given, starts = _array(ids, count, np.int64), _array(offsets, bounds, np.int64)
+    return int(lookup(table, given, rows, fates, READ, pooling, starts, fates[:0], 0))
 
 
 @parallel_kernel

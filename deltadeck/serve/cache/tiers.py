@@ -28,8 +28,6 @@ Result = TypeVar("Result")
 Defaulted = NDArray[np.bool_] | None
 _MOST_INSERTIONS = 64
 """Beyond this backlog a lookup fetches its own misses."""
-_THREAD_BYTES = 512 << 10
-"""Less work than this does not repay waking a thread."""
 _DRAIN_SECONDS = 0.0002
 
 
@@ -53,6 +51,8 @@ class Tiers:
             raise ConfigError(f"async_above is {async_above!r}; give a hit rate from 0 to 1")
         self.defaults, self._async_above = Defaults(default), async_above
         self.shared = SharedTier(shared_cache) if shared_cache else None
+        self.direct = self.shared is None and async_above is None
+        """True if a miss of the host cache goes straight to the disk."""
         self.gate = Gate()
         self.threads: Callable[[], int] = lambda: 1
         """How many threads may share a large lookup."""
@@ -117,7 +117,7 @@ class Tiers:
         out = np.empty((bags.size if bags else ids.size, table.width), np.uint8)
         marks = self.fill(view, table, ids.ravel(), out, bags, wait, self._async_above is not None)
         shape = (bags.size,) if bags else ids.shape
-        rows = np.ndarray(shape + table.row_shape, table.table.array_dtype, out)
+        rows = np.ndarray(shape + table.row_shape, table.dtype, out)
         return Found(rows, None if marks is None else marks.reshape(ids.shape))
 
     def fill(
@@ -133,9 +133,7 @@ class Tiers:
         """Fill `out`. If `lazy`, misses may get the default vector and be fetched later."""
         if not wait and table.keys_on_disk:
             raise WouldWait
-        threads = 1
-        if len(ids) * table.width > _THREAD_BYTES and len(view.readers) == 1:
-            threads = self.threads()
+        threads = self.threads() if len(ids) > table.few and len(view.readers) == 1 else 1
         if lazy or self.shared:
             on_miss = kernels.SKIP if wait and not bags else kernels.GIVE_UP
         else:
@@ -152,6 +150,13 @@ class Tiers:
         marks = self.fill(view, table, ids, rows, lazy=lazy)
         table.pool(rows, out, bags)
         return marks
+
+    def defaulted(self, view: View, table: TableView, ids: Ids) -> NDArray[np.bool_]:
+        """Mark the ids to which `kernels.lookup_at` gave the default row, if they may have it."""
+        outside = table.rows_of(flat := ids.ravel()).view(np.uint64) >= len(table.table.matrix)
+        self.check_outside(view, table, flat[outside])
+        table.count("default", int(np.count_nonzero(outside)))
+        return outside.reshape(ids.shape)
 
     def check_outside(self, view: View, table: TableView, ids: Ids) -> None:
         """Raise for ids that have no row, unless there is a default vector."""

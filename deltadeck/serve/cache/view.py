@@ -22,6 +22,7 @@ from deltadeck.store.io.sinks import Matrix
 
 Fates = NDArray[np.uint8]
 TIERS = "gpu", "host", "shared", "disk", "default"
+_THREAD_BYTES = 512 << 10
 _NO_WEIGHTS = np.empty(0, np.uint8)
 
 
@@ -61,6 +62,9 @@ class TableView:
     def __post_init__(self) -> None:
         self.table = table = self.cache.table
         self.width, self.row_shape = table.matrix.shape[1], table.shape[1:]
+        self.dtype, self.can_pool = table.array_dtype, table.dtype in POOLED_DTYPES
+        self.few = _THREAD_BYTES // self.width
+        """Up to this many ids are not worth a second thread."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process finds its own addresses."""
@@ -79,7 +83,8 @@ class TableView:
         return TableView(*arguments, shared=self.shared)
 
     @cached_property
-    def _fields(self) -> Ids:
+    def fields(self) -> Ids:
+        """The table as the kernels take it."""
         fields, dtype = np.zeros(kernels.FIELDS, np.int64), self.table.dtype
         fields[: host_kernels.CACHE_FIELDS] = self.cache.fields()
         fields[kernels.KIND] = POOLED_DTYPES.index(dtype) if dtype in POOLED_DTYPES else -1
@@ -101,18 +106,18 @@ class TableView:
     def rows_of(self, ids: Ids) -> Ids:
         """A copy of some flat ids as row numbers. An unknown raw id gets -1."""
         rows = np.empty_like(ids)
-        kernels.translate(self._fields, ids, rows)
+        kernels.translate(self.fields, ids, rows)
         return rows
 
     def lookup(
         self, ids: Ids, out: Matrix, fates: Fates, on_miss: int, bags: Bags | None, threads: int
     ) -> int:
         """Run `kernels.lookup` on some flat ids."""
-        return self._run(self._fields, ids, out, fates, on_miss, bags, threads)
+        return self._run(self.fields, ids, out, fates, on_miss, bags, threads)
 
     def pool(self, rows: Matrix, out: Matrix, bags: Bags) -> None:
         """Pool rows of this table that have been gathered."""
-        fields, fates = self.uncounted._fields.copy(), np.empty(len(rows), np.uint8)
+        fields, fates = self.uncounted.fields.copy(), np.empty(len(rows), np.uint8)
         fields[[host_kernels.ROWS, host_kernels.SETS, kernels.PATCH]] = len(rows), 0, 0
         fields[host_kernels.DISK] = address(rows)
         self._run(fields, np.arange(len(rows)), out, fates, kernels.READ, bags, 1)
@@ -129,7 +134,7 @@ class TableView:
     ) -> int:
         pooling, offsets, weights = kernels.UNPOOLED, NO_ROWS, _NO_WEIGHTS
         if bags:
-            if self.table.dtype not in POOLED_DTYPES:
+            if not self.can_pool:
                 raise lookups.cannot_pool(self.table)
             pooling, offsets = bags.pooling, bags.offsets
             if bags.weights is not None:
