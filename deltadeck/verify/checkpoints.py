@@ -10,7 +10,6 @@ from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.index import join_trees
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
-from deltadeck.verify.digests import mismatch as mismatch
 from deltadeck.verify.tables import Advance, verify_shards
 
 

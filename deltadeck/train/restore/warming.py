@@ -110,11 +110,11 @@ class _Plan:
         for name, adapter in _of_kind(self._taken, OptimizerAdapter).items():
             if name not in names.excluded:
                 self._plan_optimizer(name, adapter)
-        members = {nodes.owner(name).partition(".")[0] for name in [*live, *self._start.rename]}
-        others = self._state.adapters.keys() - members
+        members = {name.partition(".")[0] for name in [*live, *self._start.rename]}
+        not_taken = self._state.adapters.keys() - members
         self.notes["new"] = names.new
         self.notes["excluded"] = [n for n in (*live, *optimizers) if n in names.excluded]
-        self.notes["left out"] = [n for n in names.gone if n.partition(".")[0] not in others]
+        self.notes["left out"] = [n for n in names.gone if n.partition(".")[0] not in not_taken]
 
     def members(self) -> set[str]:
         """The members of the state that are written to."""
