@@ -17,12 +17,12 @@ from deltadeck.store.format.keys import Point
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.process import collector_paused
+from deltadeck.train.restore.adapting.warming import warm_start
 from deltadeck.train.restore.choosing import Choose, Chosen, read_chosen
 from deltadeck.train.restore.resuming import Terms, exclusions, resume
 from deltadeck.train.restore.source import Choice, check_step
 from deltadeck.train.restore.tensor_reader import Filled
 from deltadeck.train.restore.warm_start import WarmStart
-from deltadeck.train.restore.warming import warm_start
 from deltadeck.train.state.run_memory import RunMemory
 from deltadeck.train.state.training_state import State
 from deltadeck.units import format_size

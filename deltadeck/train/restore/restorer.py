@@ -15,8 +15,8 @@ from deltadeck.train.capture.engines import wait_for_gpus
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import advice, proof
+from deltadeck.train.restore.adapting.moves import Moves
 from deltadeck.train.restore.matching import Match, peek
-from deltadeck.train.restore.moves import Moves
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.tensor_reader import Filled, Read, fill, scan_unproved
 from deltadeck.train.restore.values import read_value

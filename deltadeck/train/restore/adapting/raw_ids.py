@@ -9,8 +9,8 @@ import torch
 from deltadeck.errors import StateError
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format.records import Shard
+from deltadeck.train.restore.adapting.transfers import Numbers, RowMap, StoredTensor
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.transfers import Numbers, RowMap, StoredTensor
 from deltadeck.train.state.adapters import IdMap
 from deltadeck.train.state.snapshot import Snapshot
 from deltadeck.verify.id_order import IDS, NO_ID, ROWS

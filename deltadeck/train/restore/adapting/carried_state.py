@@ -12,11 +12,11 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Node, Table
 from deltadeck.train.restore import advice
+from deltadeck.train.restore.adapting.stored_states import StoredState, StoredStates, is_fused
+from deltadeck.train.restore.adapting.transfers import Numbers, RowMap, StoredTensor, Transfer
 from deltadeck.train.restore.matching import LiveForm
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.stored_states import StoredState, StoredStates, is_fused
 from deltadeck.train.restore.tensor_reader import new_memory
-from deltadeck.train.restore.transfers import Numbers, RowMap, StoredTensor, Transfer
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state.adapters import OptimizerAdapter
 from deltadeck.train.state.pieces import TORCH_DTYPES, is_sharded, pieces_of

@@ -11,12 +11,12 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format.nodes import HIDDEN
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.restore.carried_state import CarriedState, Parameter
+from deltadeck.train.restore.adapting.carried_state import CarriedState, Parameter
+from deltadeck.train.restore.adapting.raw_ids import Rekeyed, rekey
+from deltadeck.train.restore.adapting.stored_states import StoredStates
+from deltadeck.train.restore.adapting.transfers import StoredTensor, Transfer, run_transfers
 from deltadeck.train.restore.matching import LiveForm, Omitted, peek
-from deltadeck.train.restore.raw_ids import Rekeyed, rekey
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.stored_states import StoredStates
-from deltadeck.train.restore.transfers import StoredTensor, Transfer, run_transfers
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter
 from deltadeck.train.state.training_state import State

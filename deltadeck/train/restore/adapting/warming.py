@@ -12,13 +12,14 @@ from deltadeck.store.format import nodes
 from deltadeck.train.capture.engines import wait_for_gpus
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.restore import advice, warm_names
-from deltadeck.train.restore.carried_state import CarriedState, Parameter
+from deltadeck.train.restore import advice
+from deltadeck.train.restore.adapting import warm_names
+from deltadeck.train.restore.adapting.carried_state import CarriedState, Parameter
+from deltadeck.train.restore.adapting.raw_ids import Rekeyed, rekey
+from deltadeck.train.restore.adapting.stored_states import StoredStates
+from deltadeck.train.restore.adapting.transfers import RowMap, StoredTensor, Transfer, run_transfers
 from deltadeck.train.restore.matching import LiveForm, peek
-from deltadeck.train.restore.raw_ids import Rekeyed, rekey
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.stored_states import StoredStates
-from deltadeck.train.restore.transfers import RowMap, StoredTensor, Transfer, run_transfers
 from deltadeck.train.restore.warm_start import WarmStart
 from deltadeck.train.state import tree
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter, TensorAdapter
