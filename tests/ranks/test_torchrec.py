@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -85,6 +86,26 @@ def test_a_table_keeps_its_state_between_a_fused_optimizer_and_another(
         assert saved[before].any()
         assert_same(restored.pop(now).flatten(), saved.pop(before).flatten())
     assert_same(restored, saved)
+
+
+def concatenations(uri):
+    """The sizes of what is concatenated in restores of tables with two shards on each rank."""
+    sizes = []
+    for number, dtensors in enumerate([False, True]):
+        build = partial(tables, names=["column_wise"], columns=4, dtensors=dtensors)
+        saved, job = resume(build, uri / str(number), 1)[-1], build()
+        with (
+            deltadeck.Checkpointer(job.state, uri / str(number), read_only=True) as ckpt,
+            mock.patch("torch.cat", wraps=torch.cat) as cat,
+        ):
+            ckpt.restore()
+        sizes += [sum(part.numel() for part in call.args[0]) for call in cat.call_args_list]
+        assert_same(whole(job.state), saved)
+    return sizes
+
+
+def test_several_column_shards_on_one_rank_take_no_second_copy(on_ranks, tmp_path):
+    assert all(size < ROWS for sizes in on_ranks(2, concatenations, tmp_path) for size in sizes)
 
 
 def rolled_back(uri):
