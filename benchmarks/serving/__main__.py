@@ -14,6 +14,7 @@ from benchmarks.serving.workload import trained
 
 Part = Literal[
     "targets",
+    "others",
     "all",
     "threads",
     "refreshes",
@@ -27,6 +28,7 @@ Part = Literal[
 TARGETS = "threads", "refreshes", "keys", "pooled", "http"
 """The parts that run by default."""
 NARROW = 32
+PAGE = Path(__file__).parents[2] / "docs/serving.md"
 
 
 def cell(value):
@@ -36,15 +38,34 @@ def cell(value):
 
 
 def show(title, lines):
+    """Print a table as its lines come, and return it."""
     print(f"\n{title}\n")
-    for number, line in enumerate(lines):
-        if not number:
-            print("|", " | ".join(line), "|\n|" + "---|" * len(line))
-        print("|", " | ".join(map(cell, line.values())), "|", flush=True)
+    table = ""
+    for line in lines:
+        text = "" if table else f"| {' | '.join(line)} |\n|{'---|' * len(line)}\n"
+        text += f"| {' | '.join(map(cell, line.values()))} |\n"
+        print(text, end="", flush=True)
+        table += text
+    return table
 
 
-def main(device: str = "cpu", rows: int = 1_000_000, dim: int = 128, only: Part = "targets"):
-    """With a GPU as the device, the default is the latency table."""
+def write_table(title, table):
+    """Put a table at the end of the page's section of this title, in place of the last one."""
+    before, heading, rest = PAGE.read_text().rpartition(f"\n### {title}\n")
+    assert heading, f"{PAGE} has no section {title}"
+    section, mark, after = rest.partition("\n#")
+    method = section.partition("\n|")[0].rstrip()
+    PAGE.write_text(f"{before}{heading}{method}\n\n{table}{mark}{after}")
+
+
+def main(
+    device: str = "cpu",
+    rows: int = 1_000_000,
+    dim: int = 128,
+    only: Part = "targets",
+    write: bool = False,
+):
+    """With a GPU as the device, the default is the latency table. --write updates the page."""
     logging.getLogger("deltadeck").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
 
@@ -54,22 +75,25 @@ def main(device: str = "cpu", rows: int = 1_000_000, dim: int = 128, only: Part 
             return stack.enter_context(trained(own, rows, dim))
 
         parts = {
-            "threads": ("Lookups a second", lambda: concurrency.thread_lines(run(dim))),
-            "keys": ("Raw ids, microseconds", lambda: features.key_lines(map(run, (NARROW, dim)))),
+            "threads": ("Two threads", lambda: concurrency.thread_lines(run(dim))),
+            "keys": ("By raw id", lambda: features.key_lines(map(run, (NARROW, dim)))),
             "pooled": (
-                "Pooled, microseconds",
+                "Pooled lookups",
                 lambda: features.pooled_lines(map(run, (NARROW, dim))),
             ),
-            "http": ("Requests a second", lambda: network.lines(run(NARROW), Path(folder))),
-            "latency": ("Latency, microseconds", lambda: latency.lines(run(dim), device)),
-            "refreshes": ("Refreshes, microseconds", lambda: concurrency.refresh_lines(run(dim))),
-            "freshness": ("Freshness", lambda: freshness.lines(run(dim), device)),
+            "http": ("Under wrk", lambda: network.lines(run(NARROW), Path(folder))),
+            "latency": ("Latency", lambda: latency.lines(run(dim), device)),
+            "refreshes": ("During a refresh", lambda: concurrency.refresh_lines(run(dim))),
+            "freshness": ("Refreshes", lambda: freshness.lines(run(dim), device)),
             "hits": ("Hit rates", lambda: hit_rates.lines(run(4, hit_rates.ROWS), device)),
         }
-        groups = {"all": parts, "targets": TARGETS if device == "cpu" else ["latency"]}
+        groups = {"all": parts, "others": parts.keys() - TARGETS}
+        groups["targets"] = TARGETS if device == "cpu" else ["latency"]
         for name, (title, lines) in parts.items():
             if name in groups.get(only, [only]):
-                show(title, lines())
+                table = show(title, lines())
+                if write:
+                    write_table(title, table)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def _cache(share):
 
 
 def key_lines(runs):
-    for run, share in ((run, share) for run in runs for share in (0.1, 1.1)):
+    for run, share in ((run, share) for run in runs for share in (0.5, 1.1)):
         zipf = Zipf(len(run.table), 1.05)
         with warm_server(run, zipf, share, keys={TABLE: IDS}) as server:
             for count, calls in CALLS.items():

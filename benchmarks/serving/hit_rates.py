@@ -44,7 +44,7 @@ def lines(run, device):
             assert full
             line = {"Zipf": exponent, "cache": f"{share:.0%}", "LRU": f"{hits / MEASURED:.2%}"}
             for count in CALL_SIZES:
-                sizes = dict.fromkeys(("host_cache", "gpu_cache"), cache_size(table, share))
+                sizes = dict.fromkeys(("host_cache", "gpu_cache"), cache_size(table, share, device))
                 with deltadeck.EmbeddingServer(
                     run.uri, device=device, tables=TABLE, **sizes
                 ) as server:

@@ -52,7 +52,7 @@ def lines(run, device):
         sample = zipf.draw(WARM_UP)
         calls = {n: zipf.draw(n * count).to(device).split(n) for n, count in CALLS.items()}
         for share in SHARES:
-            size = cache_size(table, share)
+            size = cache_size(table, share, device)
             sizes = {"host_cache": size if device == "cpu" else table.nbytes, "gpu_cache": size}
             others = rivals(table, share, sample, device)
             options = {"device": device, "disk": run.disk, "tables": TABLE, **sizes}

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 import deltadeck
+from deltadeck.serve.cache.host import set_bytes
+from deltadeck.serve.cache.host_kernels import WAYS
 from deltadeck.serve.cache.index import Index
 from deltadeck.serve.cache.sets import SLOT_BYTES
 
@@ -42,17 +44,18 @@ def trained(folder, rows, dim):
         yield run
 
 
-def cache_size(table, share):
-    return int(share * len(table)) * (table[0].nbytes + SLOT_BYTES)
+def cache_size(table, share, device="cpu"):
+    rows, width = int(share * len(table)), table[0].nbytes
+    return rows * set_bytes(width) // WAYS if device == "cpu" else rows * (width + SLOT_BYTES)
 
 
 @contextmanager
 def warm_server(run, zipf, share, **options):
     """A server on the CPU whose cache holds this share of the table's rows."""
     size = cache_size(run.table, share)
-    if "keys" in options:  # The index may take half, and the ids have a cache of their own.
+    if "keys" in options:  # The index may take up to half.
         index = Index.bytes_for(len(run.ids))
-        size = max(size + run.ids.nbytes, index) + index
+        size = max(size, index) + index
     options |= {"device": "cpu", "tables": TABLE, "disk": run.disk, "host_cache": size}
     with deltadeck.EmbeddingServer(run.uri, **options) as server:
         for ids in zipf.draw(WARM_UP).split(26_000):

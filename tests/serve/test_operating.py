@@ -93,6 +93,24 @@ def test_it_speaks_the_http_that_clients_do(served):
         assert exchange(served, data)[0] == expected, data[:100]
 
 
+def test_requests_that_repeat_their_json_each_get_their_own_answer(finished, served):
+    tensors = finished.history[2]
+    with triton.InferenceServerClient(f"127.0.0.1:{served.port}") as client:
+
+        def infer(ids, version=""):
+            inputs = [ids_input(USERS, ids), ids_input("model.codes", ids[:1], datatype="INT32")]
+            return client.infer("embeddings", inputs, version)
+
+        for ids in ([1, 2], [1999, 3999], [7, 7]):
+            reply = infer(ids)
+            assert np.array_equal(reply.as_numpy(USERS), tensors[USERS][ids])
+            assert np.array_equal(reply.as_numpy("model.codes"), tensors["model.codes"][ids[:1]])
+        with pytest.raises(triton.InferenceServerException, match="no row 4000"):
+            infer([1, 4000])
+        with pytest.raises(triton.InferenceServerException, match="not 1"):
+            infer([1, 2], "1")
+
+
 def test_another_step_is_refused_wherever_a_request_names_it(served):
     for step, status in [(2, 200), ("2", 200), (1, 404), ("prod", 404), (0, 404)]:
         named = {"parameters": {"step": step}}

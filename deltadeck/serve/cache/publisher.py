@@ -70,8 +70,9 @@ class Publisher:
         keys, in_memory = self._follow_keys(version, sources, brief)
         budget = self._budget - sum(len(each.memory) for each in in_memory.values())
         gpu, tables = self.gpu, version.tables
-        released = self._host.release(tables, budget)
-        if (gpu and gpu.caches.release(tables, gpu.budget)) or released:
+        indexed = {name for source in sources.values() for name in source.names}
+        released = self._host.release(tables, budget, indexed)
+        if (gpu and gpu.caches.release(tables, gpu.budget, indexed)) or released:
             self._install({})
         caches = self._host.prepare(tables)
         on_gpu = gpu.caches.prepare(tables) if gpu else {}

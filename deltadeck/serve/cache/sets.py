@@ -95,12 +95,14 @@ class Caches(Generic[AnyCache]):
     def empty(self, table: LocalTable) -> AnyCache:
         return self._make(table, 0, NO_ROWS)
 
-    def release(self, tables: dict[str, LocalTable], budget: int) -> bool:
+    def release(self, tables: dict[str, LocalTable], budget: int, uncached: set[str]) -> bool:
         """Empty each cache that cannot serve the next tables. True if there was one.
 
         Once no lookup uses them, their memory is free for their successors.
         """
-        self._plan, self._carried = divide(budget, tables, self._set_bytes), {}
+        cached = {name: table for name, table in tables.items() if name not in uncached}
+        self._plan = {name: 0 for name in uncached if tables[name].has_rows}
+        self._plan, self._carried = self._plan | divide(budget, cached, self._set_bytes), {}
         unfit = {n: c for n, c in self.of.items() if c.sets and not self._fits(c, tables.get(n))}
         for name, cache in unfit.items():
             if name in tables and tables[name].identity == cache.table.identity:

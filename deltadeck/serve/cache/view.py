@@ -23,7 +23,7 @@ from deltadeck.store.io.sinks import Matrix
 Fates = NDArray[np.uint8]
 TIERS = "gpu", "host", "shared", "disk", "default"
 _THREAD_BYTES = 512 << 10
-_NO_WEIGHTS = np.empty(0, np.uint8)
+NO_WEIGHTS = np.empty(0, np.uint8)
 
 
 class Answered:
@@ -132,7 +132,7 @@ class TableView:
         bags: Bags | None,
         threads: int,
     ) -> int:
-        pooling, offsets, weights = kernels.UNPOOLED, NO_ROWS, _NO_WEIGHTS
+        pooling, offsets, weights = kernels.UNPOOLED, NO_ROWS, NO_WEIGHTS
         if bags:
             if not self.can_pool:
                 raise lookups.cannot_pool(self.table)
@@ -168,6 +168,8 @@ class View:
         self.step = self.checkpoint.step
         self.readers: set[object] = set()
         """A token for each lookup that is reading it."""
+        self.plans: dict[bytes, Any] = {}
+        """What the HTTP server has worked out for requests to this view."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return View, (self.checkpoint, self.tables, self.patches, self.of)

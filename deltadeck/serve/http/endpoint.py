@@ -19,7 +19,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from deltadeck.errors import ConfigError, NoCheckpoint
 from deltadeck.log import log
 from deltadeck.serve.cache.tiers import Tiers, WouldWait
-from deltadeck.serve.http import protocol
+from deltadeck.serve.http import protocol, repeats
 from deltadeck.serve.http.budget import Budget
 from deltadeck.serve.http.connection import (
     JSON,
@@ -129,10 +129,15 @@ class Endpoint:
                 return error(405, "send a lookup with POST", b"Allow: POST\r\n")
             if request.size > _INLINE_REQUEST_BYTES or b"content-encoding" in request.headers:
                 return self._infer_in_thread(request, route, None, client, started)
+            tiers, body = self._tiers, b"".join(request.body)
+            length = request.headers.get(_HEADER_LENGTH, b"")
+            json = body[: int(length)] if length.isdigit() and len(length) < 9 else body
+            if not route.steps and (reply := tiers.read(repeats.answer_again, json, body)):
+                return self._respond(reply, started)
             query = self._parse(request, route)
             try:
-                arguments = self._tiers, query, self._limits.reply, _INLINE_WORK_BYTES
-                return self._respond(self._tiers.read(protocol.answer, *arguments), started)
+                arguments = tiers, query, self._limits.reply, _INLINE_WORK_BYTES, json, len(body)
+                return self._respond(tiers.read(repeats.answer_and_plan, *arguments), started)
             except WouldWait:
                 return self._infer_in_thread(request, route, query, client, started)
         except Exception as problem:

@@ -89,6 +89,8 @@ class Query(NamedTuple):
     steps: list[int | str]
     """Each step that the request names."""
     id: str | None
+    places: dict[str, tuple[np.dtype[Any], int, int]]
+    """The type, number and offset in the body of each binary input of integers."""
 
 
 class Reply(NamedTuple):
@@ -133,10 +135,13 @@ def parse(body: bytes, header_length: bytes | None, steps: list[int | str]) -> Q
     except (ValueError, RecursionError) as error:
         raise BadLookup(f"the request is malformed: {error}") from None
     arrays: dict[str, NDArray[Any]] = {}
+    places = {}
     for tensor in request.inputs:
         if tensor.name in arrays:
             raise BadLookup(f"two inputs are named {tensor.name}; send its ids as one")
         arrays[tensor.name] = _array(tensor, body, offset)
+        if tensor.data is None and tensor.datatype in _INTEGERS:
+            places[tensor.name] = _INTEGERS[tensor.datatype], arrays[tensor.name].size, offset
         offset += tensor.parameters.binary_data_size or 0
     if offset != len(body):
         raise BadLookup(f"the request has {len(body) - offset:,} bytes that no input claims")
@@ -152,7 +157,7 @@ def parse(body: bytes, header_length: bytes | None, steps: list[int | str]) -> Q
     named = [tensor.parameters.step for tensor in (*request.inputs, *request.outputs)]
     named += request.parameters.step, request.model_version
     steps = steps + [step for step in named if step not in (None, "")]
-    return Query(wanted, outputs, steps, request.id)
+    return Query(wanted, outputs, steps, request.id, places)
 
 
 def _array(tensor: _Input, body: bytes, offset: int) -> NDArray[Any]:
