@@ -17,8 +17,8 @@ test: .venv/.dev .tools/minio/bin/minio .tools/valkey/bin/valkey-server
 test-stores: .venv/.dev .tools/seaweedfs/bin/weed .tools/azurite/node_modules/azurite
 	$(BIN)/pytest tests/store -m emulated
 
-soak: .venv/.dev .tools/minio/bin/minio
-	$(BIN)/pytest tests/faults -m soak -s
+soak: .venv/.dev .tools/minio/bin/minio .tools/valkey/bin/valkey-server
+	$(BIN)/pytest -m soak -s
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

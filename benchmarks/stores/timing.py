@@ -1,7 +1,11 @@
 """Times rivals in turn, so that a slow spell of the machine strikes them alike."""
 
+import os
+import platform
 import statistics
 import time
+
+MACHINE = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores"
 
 
 def compare(title, rivals, rounds, after=lambda: None):

@@ -9,15 +9,22 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from obstore.store import S3Store
 
-from benchmarks.stores.timing import compare
+from benchmarks.stores.timing import MACHINE, compare
 from deltadeck.store.backends.uri import open_store
 from tests import minio
 
 SIZE, COUNT = 16 << 20, 32
 TOTAL = f"{SIZE * COUNT >> 20} MiB"
+INTRODUCTION = f"""## Speed
+
+A folder is written with `O_DIRECT` where it has that, and S3's bodies are sent from and received
+into their place, with no copy. `python -m benchmarks.stores transfers` moves objects of 16 MiB
+between shared memory and a store, and gives medians. It ran on {MACHINE}, which MinIO shares, with
+its data in memory. The CPU time is the client's."""
 
 
 def main(folder):
+    print(INTRODUCTION)
     memory = np.frombuffer(mmap.mmap(-1, SIZE * COUNT), np.uint8).reshape(COUNT, SIZE)
     memory[:] = np.random.default_rng(0).integers(256, size=SIZE, dtype=np.uint8)
     objects = {f"objects/{number}": row for number, row in enumerate(memory)}
