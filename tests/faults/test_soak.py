@@ -7,6 +7,7 @@ store operation and runs each random drill once.
 import itertools
 import os
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,17 @@ from tests.faults.workload import LARGE
 
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "30"))
+KINDS = {
+    "The end of two ranks": r"end of two ranks by (.+)",
+    "SIGKILL of the sidecar at a request of a commit": r"SIGKILL of sidecar (before|after) .+",
+    "SIGKILL at a random moment": r"SIGKILL of (.+)",
+    "Failure before or after a store operation": r"failure .+ of a (.+)",
+    "Damage": r"(flipped bit|cut object|missing object)",
+    "Crafted record": r"crafted record, (.+)",
+    "Outage": r"store (.+)",
+    "A request that fails": r"(.+)",
+}
+"""The rows of the summary. Each takes the faults that match, and lists them by the group."""
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600 + 2 * SECONDS)]
 
@@ -49,6 +61,27 @@ def random_drills(folder, s3, proxy, samples, seeds, on_s3):
     yield Counter({f"crafted record, {outcome}": count for outcome, count in crafted.items()})
     if on_s3:
         yield operation_drill(samples[0], s3, "merge", stride=11)
+
+
+def summary(counts, seconds):
+    """The result, as it stands at the end of docs/guarantees.md."""
+    left, rows = Counter(counts), []
+    for title, pattern in KINDS.items():
+        details = Counter()
+        for kind in sorted(left):
+            if match := re.fullmatch(pattern, kind):
+                details[match[1]] += left.pop(kind)
+        listed = ", ".join(f"{detail} {count}" for detail, count in details.items())
+        rows.append(f"| {title}: {listed} | {details.total():,} |")
+    return "\n".join(
+        [
+            f"\nWith seed {SEED}, in {seconds / 60:.0f} minutes on {os.cpu_count()} cores,"
+            f" {counts.total():,} faults lost no acknowledged checkpoint\nand gave no wrong"
+            " restore:",
+            "\n| Fault | Count |\n|---|---|",
+            *rows,
+        ]
+    )
 
 
 def test_no_fault_loses_an_acknowledged_checkpoint_or_restores_anything_wrong(
@@ -80,6 +113,5 @@ def test_no_fault_loses_an_acknowledged_checkpoint_or_restores_anything_wrong(
         for outage in outages:
             counts += outage.result()
     with capsys.disabled():
-        print("\n", *(f"{counts[kind]:6} {kind}" for kind in sorted(counts)), sep="\n")
-        print(f"{counts.total():6} faults with seed {SEED}: nothing lost, no wrong restore")
+        print(summary(counts, time.monotonic() - started))
     assert all(counts[f"end of two ranks by {ending}"] for ending in ENDINGS)

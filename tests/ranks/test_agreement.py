@@ -13,7 +13,7 @@ import torch.distributed.tensor as distributed
 from torch.distributed.device_mesh import init_device_mesh
 
 import deltadeck
-from deltadeck.train.capture.writer import Writer
+from deltadeck.train.capture.stager import Stager
 from tests import minio
 from tests.exact import assert_same, deep_copy
 from tests.programs import eventually, steps
@@ -80,7 +80,7 @@ def dies_before_its_commit(uri):
     job = torchrec_jobs.tables()
 
     def commits():
-        return list(Path(uri).glob("catalog/commit-*"))
+        return list(Path(uri).glob("objects/commit-*"))
 
     def die(*_):
         eventually(lambda: commits() != before)
@@ -94,7 +94,7 @@ def dies_before_its_commit(uri):
                 dist.barrier()
                 before = commits()
                 if dist.get_rank() == 1:
-                    Writer._commit = die
+                    Stager.commit = die
             ckpt.step()
 
 

@@ -55,7 +55,10 @@ def example(**options):
     defaults = {"criteo_file": None, "uri": None, "every": None, "step_delay": 0}
     with redirect_stdout(StringIO()) as output:
         train = runpy.run_path(str(EXAMPLE / "train.py"))["train"]
-        train(Namespace(**{**defaults, "no_checkpoints": "uri" not in options, **options}))
+        train(
+            Namespace(**{**defaults, "no_checkpoints": "uri" not in options, **options}),
+            torch.device("cpu"),
+        )
     return output.getvalue().splitlines()
 
 
