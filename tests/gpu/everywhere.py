@@ -13,6 +13,7 @@ import pytest
 def everything_on_a_gpu(monkeypatch):
     # Imported only now: tests/conftest.py must choose Triton's interpreter first.
     import deltadeck
+    from deltadeck.fingerprint.gpu.engine import GpuEngine
     from tests.gpu.simulation import simulate
     from tests.gpu.simulation.tensors import move_in_place
 
@@ -24,6 +25,8 @@ def everything_on_a_gpu(monkeypatch):
         construct(checkpointer, state, *args, **kwargs)
 
     monkeypatch.setattr(deltadeck.Checkpointer, "__init__", construct_on_gpu)
+    # The trial at start-up is slow in the interpreter, and tests/gpu covers it.
+    monkeypatch.setattr("deltadeck.fingerprint.gpu.trial.tried_engine", GpuEngine)
     with simulate(gpus=1, threads=4096) as machine:
         machine.strict = False  # The suites make their batches on the host.
         yield
