@@ -1,11 +1,18 @@
-"""The tests that take the `device` fixture, which is now the real GPU."""
+"""The tests that use a real GPU where there is one."""
 
 import subprocess
 import sys
 
-FILES = "tests/fingerprint/test_gpu.py", "tests/gpu", "tests/serve/test_caches.py"
+FILES = (
+    "tests/fingerprint/test_gpu.py",
+    "tests/gpu/test_real_device.py",
+    "tests/train/test_exact.py::test_gpu_state_is_captured_before_the_next_write",
+    "tests/gpu/test_main_job.py",
+    "tests/serve/test_lookups.py",
+    "tests/serve/test_modules.py",
+)
 
 
 def run(device, folder):
-    options = "-q", "-m", "not soak", "--basetemp", folder / "tests"
+    options = "-v", "-m", "not soak", "-k", "not s3", "--basetemp", folder / "tests"
     subprocess.run([sys.executable, "-m", "pytest", *options, *FILES], check=True)

@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from deltadeck.fingerprint.gpu import kernels as gpu_kernel
+from deltadeck.fingerprint.gpu import kernels as training
+from deltadeck.serve.gpu import kernels as serving
 
 
 def compile_kernel(kernel, pointers, constants):
@@ -30,7 +31,6 @@ def compile_kernel(kernel, pointers, constants):
     return {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": compiled.metadata.shared,
         "instructions": sorted(
             set(
                 re.findall(
@@ -41,18 +41,22 @@ def compile_kernel(kernel, pointers, constants):
     }
 
 
-def training_kernels():
-    tile = {"THREADS": gpu_kernel.THREADS}
-    for name, constants in [
-        ("scan", tile),
-        ("gather", tile),
-        ("compact", {"LIST": False}),
-        ("compact", {"LIST": True}),
-        ("fill", {}),
-    ]:
-        kernel = getattr(gpu_kernel, name)
-        yield name, compile_kernel(kernel, {"table": "*i64"}, constants)
+def variants():
+    """Each kernel with its pointers' types and its constants. The other arguments are integers."""
+    table, threads = {"table": "*i64"}, {"THREADS": training.THREADS}
+    yield training.scan, table, threads
+    yield training.gather, table, threads
+    yield training.compact, table, {"LIST": False}
+    yield training.compact, table, {"LIST": True}
+    yield training.fill, table, {}
+    integers = dict.fromkeys(["call", "ids", "index", "missed_ids", "missed_places"], "*i64")
+    for unit, columns in ("*i64", 64), ("*i8", 16):
+        pointers = integers | {"out": unit, "fetched": unit}
+        for kernel in serving.probe, serving.fill:
+            yield kernel, pointers, {"KEYS": 32, "COLUMNS": columns}
 
 
 if __name__ == "__main__":
-    print(json.dumps([*training_kernels()]))
+    print(
+        json.dumps({f"{v[0].__module__}.{v[0].__name__}": compile_kernel(*v) for v in variants()})
+    )

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from deltadeck.fingerprint.cpu import Span
 from deltadeck.fingerprint.gpu import descriptors as d
 from deltadeck.fingerprint.gpu import kernels
 from deltadeck.fingerprint.gpu.launch import Integers, Launch, choose_layout
@@ -66,7 +65,7 @@ class GpuEngine:
         tracker = GpuFingerprints(box, None, None, np.zeros(box.blocks, np.int64), group=group)
         units, uvm = (
             _units(box, group),
-            matrix is not None and is_uvm(getattr(matrix, "owner", matrix)),
+            matrix is not None and is_uvm(matrix.owner),
         )
         memory = self._reserve.take(_tracker_bytes(units), uvm, tracker)
         arrays = tracker.fingerprints, tracker.dirty = memory[: 8 * units], memory[8 * units :]
@@ -216,10 +215,7 @@ def _tracker_bytes(units: int) -> int:
 
 
 def _describe(shard: Rows, own: tuple[int, ...], totals: int) -> bytes:
-    tracker, span = shard.tracker, shard.matrix
-    if isinstance(span, torch.Tensor):
-        span = Span(span.data_ptr(), span.stride(0), span)
-    address, stride = span.address, span.stride
+    tracker, address, stride = shard.tracker, shard.matrix.address, shard.matrix.stride
     layout = choose_layout(
         tracker.box.width, tracker.group, (address | stride) & 15, kernels.THREADS
     )
