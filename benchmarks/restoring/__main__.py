@@ -1,10 +1,12 @@
 """`python -m benchmarks.restoring [CASE ...]`: each figure beside its yardstick, in one run."""
 
 import logging
+import os
 import statistics
 import tempfile
+import textwrap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +25,8 @@ GIB = 1 << 30
 ROUNDS = 7
 RESTORES = {"base": (26, 0), "deltas": (26, 10), "tables": (1000, 10)}
 """The number of tables, and of deltas of 2% that are saved on top of the base."""
+HEADING = "\n### Measured\n"
+"""The figures replace all that follows this on their page."""
 Action = Callable[[], object]
 
 
@@ -52,8 +56,8 @@ def verify(uri: Path) -> None:
     Verifier(catalog).verify(catalog.find().point)
 
 
-def compare(case: str, what: str, ours: Action, yardstick: str, theirs: Action) -> None:
-    """Print the median times of alternate runs. The first of each fills the page cache."""
+def compare(case: str, what: str, ours: Action, yardstick: str, theirs: Action) -> str:
+    """A row with the median times of alternate runs. The first of each fills the page cache."""
     times: list[list[float]] = [[], []]
     for _ in range(ROUNDS + 1):
         for own, action in zip(times, (ours, theirs), strict=True):
@@ -62,10 +66,10 @@ def compare(case: str, what: str, ours: Action, yardstick: str, theirs: Action) 
             own.append(time.perf_counter() - started)
             del result
     a, b = (1000 * statistics.median(own[1:]) for own in times)
-    print(f"| {case} | {what} | {a:.0f} | {yardstick} | {b:.0f} | {b / a:.2f} |", flush=True)
+    return f"| {case} | {what} | {a:.0f} | {yardstick} | {b:.0f} | {b / a:.2f} |"
 
 
-def restores(folder: Path, size: int, width: int, tables: int, deltas: int) -> None:
+def restores(folder: Path, size: int, width: int, tables: int, deltas: int) -> Iterator[str]:
     model, uri, file = model_of(size, tables, width), folder / "run", folder / "model.safetensors"
     write({"model": model}, uri, deltas)
     save_file(model.state_dict(), file)
@@ -79,12 +83,14 @@ def restores(folder: Path, size: int, width: int, tables: int, deltas: int) -> N
     def into_model() -> object:
         return model.load_state_dict(load_file(file))
 
-    compare(case, "`restore`", lambda: restore({"model": model}, uri), "safetensors", into_model)
-    compare(case, "`load`", lambda: deltadeck.load(uri), "safetensors, copied out", copied)
-    compare(case, "`verify`", lambda: verify(uri), "safetensors", into_model)
+    yield compare(
+        case, "`restore`", lambda: restore({"model": model}, uri), "safetensors", into_model
+    )
+    yield compare(case, "`load`", lambda: deltadeck.load(uri), "safetensors, copied out", copied)
+    yield compare(case, "`verify`", lambda: verify(uri), "safetensors", into_model)
 
 
-def warm_start(folder: Path, size: int, width: int) -> None:
+def warm_start(folder: Path, size: int, width: int) -> Iterator[str]:
     """Half of the state is Adagrad's. Every table grows by a tenth."""
 
     def state_of(size: int) -> dict[str, Any]:
@@ -93,7 +99,7 @@ def warm_start(folder: Path, size: int, width: int) -> None:
 
     old, grown, start = state_of(size), state_of(size * 11 // 10), deltadeck.WarmStart(folder / "a")
     write(old, folder / "a", 0)
-    compare(
+    yield compare(
         f"{size / GIB:g} GiB, grown by a tenth",
         "`WarmStart`",
         lambda: restore(grown, folder, start),
@@ -106,15 +112,31 @@ def main(
     cases: Annotated[list[str] | None, typer.Argument(help="base, deltas, tables, warm")] = None,
     gib: Annotated[float, typer.Option(help="The model's size; twice this for warm.")] = 1,
     width: Annotated[int, typer.Option(help="Floats in a row.")] = 128,
+    page: Annotated[Path | None, typer.Option(help="A page to write the figures to.")] = None,
 ) -> None:
     logging.getLogger("deltadeck").setLevel(logging.ERROR)
-    print("| Case | Ours | ms | Yardstick | ms | Times as fast |\n|---|---|---|---|---|---|")
+    rows = ["| Case | Ours | ms | Yardstick | ms | Times as fast |", "|---|---|---|---|---|---|"]
+    print(*rows, sep="\n")
     for case in cases or [*RESTORES, "warm"]:
         with tempfile.TemporaryDirectory() as folder:
             if case == "warm":
-                warm_start(Path(folder), int(2 * gib * GIB), width)
+                results = warm_start(Path(folder), int(2 * gib * GIB), width)
             else:
-                restores(Path(folder), int(gib * GIB), width, *RESTORES[case])
+                results = restores(Path(folder), int(gib * GIB), width, *RESTORES[case])
+            for row in results:
+                print(row, flush=True)
+                rows.append(row)
+    if page:
+        method = (
+            f"By `python -m benchmarks.restoring`, on {len(os.sched_getaffinity(0))} cores: medians"
+            f" of {ROUNDS} alternate runs from the page cache, on {gib:g} GiB in rows of"
+            f" {4 * width} bytes. A delta is 2% of the rows. safetensors checks nothing, and is"
+            " timed with `load_state_dict` unless its tensors are copied out."
+        )
+        above = page.read_text().partition(HEADING)[0]
+        page.write_text(
+            f"{above}{HEADING}\n{textwrap.fill(method, 100)}\n\n" + "\n".join(rows) + "\n"
+        )
 
 
 if __name__ == "__main__":
