@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors to the live state's, before any of them is written to."""
 
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from deltadeck.train.state.adapters import Adapter, ModuleAdapter, TensorAdapter
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, dtype_name, is_sharded, pieces_of
 from deltadeck.train.state.snapshot import Snapshot
 from deltadeck.verify.tables import content_of
+
+_TWIN = re.compile(r"#\d+$")
 
 
 class LiveForm(NamedTuple):
@@ -79,7 +82,11 @@ class Match:
         """By table. A piece that is `tied_to` another table is read under that name."""
         self.others: list[str] = []
         """The sharded tables that this rank has no part in."""
-        self.transparent = {name for name, adapter in adapters.items() if adapter.transparent()}
+        # Tables with equal paths are told apart by a number, which may differ until all is loaded.
+        self._twins = any(map(_TWIN.search, source.tables.names()))
+        self.transparent = {
+            name for name, adapter in adapters.items() if not self._twins and adapter.transparent()
+        }
         self._claims: dict[tuple[str, Box], Read] = {}
         self._made: dict[Hashable, str] = {}
         # Where tensors share memory, a model has the first claim to it.
@@ -99,7 +106,7 @@ class Match:
             )
         node = self._omitted.remove_from(name, source.tree(name))
         found = list(nodes.tables_in(node, (name,)))
-        stored = {table.name for table, _ in found}
+        stored = source.tables if self._twins else {table.name for table, _ in found}
         copies = isinstance(adapter, ModuleAdapter) and name in self.transparent
         own = list(nodes.tables_in(live.trees[name], (name,)))
         fixed = {p for _, p in own if len(p) == 2} if copies else _fixed(name, adapter)
@@ -128,7 +135,7 @@ class Match:
     def _match_table(self, table: Table, path: Path, adapter: Adapter, fixed: bool) -> None:
         name, stored = table.name, self._source.describe(table.name)
         model = None
-        if name in self._live.tensors:
+        if name in self._live.tensors and self._live.tensors[name][1][0] == path[0]:
             model = self._live.tensors[name][0]
             form, sharded = LiveForm.of(model, name), is_sharded(model)
             matches = form == (stored.dtype, stored.shape)
