@@ -18,6 +18,8 @@ from benchmarks.serving.workload import TABLE
 
 SIZES, CONNECTIONS = (26, 2600), 32
 ROUNDS, SECONDS = 3, 2
+MGET_IDS = 2_600_000
+"""How many keys a round of valkey-benchmark asks for."""
 REQUESTS = 500
 """How many different requests wrk sends in turn."""
 VALKEY = Path(__file__).parents[2] / ".tools/valkey/bin"
@@ -71,7 +73,7 @@ def _wrk(port, folder, rows, count):
 
 
 def _mget(port, rows, count):
-    requests = 2_600_000 // count
+    requests = MGET_IDS // count
     options = [
         "-h",
         "127.0.0.1",

@@ -10,7 +10,7 @@ from tests.test_docs import snippets
 
 torchrec = pytest.importorskip("torchrec")
 from torchrec.models.dlrm import DLRM  # noqa: E402
-from torchrec.modules import mc_embedding_modules, mc_modules  # noqa: E402
+from torchrec.modules import hash_mc_modules, mc_embedding_modules, mc_modules  # noqa: E402
 
 
 def jagged(values, lengths, keys="ab"):
@@ -44,7 +44,7 @@ def test_the_stock_dlrm_gives_its_trained_scores_or_names_what_is_on_meta(folder
             deltadeck.ServedModel(shell, server)
 
 
-def managed(device="cpu", pooled=True):
+def managed(device="cpu", pooled=True, manager=None):
     device, policy = torch.device(device), mc_modules.LRU_EvictionPolicy()
     if pooled:
         tables = [torchrec.EmbeddingBagConfig(64, 8, "a", feature_names=["a"])]
@@ -54,7 +54,7 @@ def managed(device="cpu", pooled=True):
         tables = [torchrec.EmbeddingConfig(64, 8, "a", feature_names=["a"])]
         rows = torchrec.EmbeddingCollection(tables, device=device)
         kind = mc_embedding_modules.ManagedCollisionEmbeddingCollection
-    manager = mc_modules.MCHManagedCollisionModule(64, torch.device("cpu"), policy, 1)
+    manager = manager or mc_modules.MCHManagedCollisionModule(64, torch.device("cpu"), policy, 1)
     return kind(rows, mc_modules.ManagedCollisionCollection({"a": manager}, tables))
 
 
@@ -85,3 +85,17 @@ def test_auto_keys_follow_a_managed_collision_table_through_evictions(folder_uri
     with server:
         assert known.sum() == 63 and not known[0]
         assert_same(vectors(deltadeck.ServedModel(managed("meta", pooled), server), ids), expected)
+
+
+def test_auto_keys_find_the_identities_of_a_hashed_table(folder_uri):
+    manager = hash_mc_modules.HashZchManagedCollisionModule(
+        64, torch.device("cpu"), 1, input_hash_size=0
+    )
+    model, ids = managed(manager=manager).eval(), torch.randint(1 << 60, (20,))
+    # The module trains only on a GPU, but the operator that it calls inserts ids on a CPU too.
+    torch.ops.fbgemm.zero_collision_hash(ids, manager._hash_zch_identities.data, 128, True)
+    save(model, folder_uri)
+    with CpuServer(folder_uri, keys="auto", default=0) as server, torch.no_grad():
+        rows = server.lookup("model._embedding_module.embedding_bags.a.weight", [*ids.tolist(), -1])
+        assert_same(rows[:20], model(jagged(ids, [1] * 20, "a"))[0].values())
+        assert rows.defaulted.tolist() == [False] * 20 + [True]

@@ -81,7 +81,8 @@ class SharedTier:
             ) from None
         self._resting_until = {"reads": 0.0, "writes": 0.0}
         with suppress(valkey.ValkeyError):  # One that is down now may be up later.
-            if self._client.info("cluster").get("cluster_enabled"):
+            about: Any = self._client.info("cluster")
+            if about.get("cluster_enabled"):
                 self.close()
                 raise ConfigError(_CLUSTER)
 
