@@ -91,9 +91,12 @@ def test_auto_keys_find_the_identities_of_a_hashed_table(folder_uri):
     manager = hash_mc_modules.HashZchManagedCollisionModule(
         64, torch.device("cpu"), 1, input_hash_size=0
     )
-    model, ids = managed(manager=manager).eval(), torch.randint(1 << 60, (20,))
-    # The module trains only on a GPU, but the operator that it calls inserts ids on a CPU too.
-    torch.ops.fbgemm.zero_collision_hash(ids, manager._hash_zch_identities.data, 128, True)
+    model, identities = managed(manager=manager).eval(), manager._hash_zch_identities.data
+    # It inserts ids only on a GPU. One slot past its home, an id is found only by its identity.
+    ids = torch.randint(1 << 60, (2000,))
+    homes = torch.ops.fbgemm.zero_collision_hash(ids, identities, 128, True, readonly=True)[0]
+    ids = torch.stack([ids[homes == home][0] for home in range(20)])
+    identities[:21, 0] = torch.cat([torch.tensor([5]), ids])
     save(model, folder_uri)
     with CpuServer(folder_uri, keys="auto", default=0) as server, torch.no_grad():
         rows = server.lookup("model._embedding_module.embedding_bags.a.weight", [*ids.tolist(), -1])

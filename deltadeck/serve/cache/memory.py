@@ -1,5 +1,6 @@
 """The memory of caches and indexes: private to the process, or shared with its workers."""
 
+import ctypes
 import os
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from deltadeck.mirror import files
 from deltadeck.mirror.journal import padded
 
+_CLOSE_ON_EXEC = 1
 _SLAB_BYTES = 4 << 20
 """Small arrays share a file of this size, since each mapping holds a descriptor."""
 
@@ -36,6 +38,10 @@ class Memory:
 
 
 def _shared(size: int) -> NDArray[np.uint8]:
-    with os.fdopen(os.memfd_create("deltadeck-cache"), "r+b") as file:
+    # Through libc, since conda's Python lacks os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"deltadeck-cache", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    with os.fdopen(descriptor, "r+b") as file:
         file.truncate(size)
         return files.map_file(file)
