@@ -98,8 +98,8 @@ class Follower:
 
     def _finish(self, point: Point, nonce: str) -> None:
         # In a store that was made anew meanwhile, the same point is another checkpoint.
-        if self._look(lambda catalog: catalog.nonce(point)) == nonce:
-            self._renew(point)
+        same = self._look(lambda catalog: catalog.nonce(point)) == nonce
+        self._renew(point if same else None)
 
     def _renew(self, place: Point | None = None) -> Catalog:
         return labels.follow(self._store, self._name, place, self._hold)

@@ -198,8 +198,3 @@ class ValueWatch:
         if (table, rank, kind) not in known.marked:
             self._store.put(keys.finding(kind, self._point, table, rank), b"")
             known.marked.add((table, rank, kind))
-
-
-def has_nan(rows: memoryview, dtype: str) -> bool:
-    """For the uploader, until it has moved to `scan`."""
-    return "nan" in nonfinite_rows(rows, dtype, len(rows))
