@@ -81,7 +81,7 @@ def test_a_group_survives_a_crash_an_eviction_and_a_suspend(space, minio, storag
 
 
 @pytest.mark.full
-def test_three_pods_restart_in_place_five_times_and_outlive_a_fourth(
+def test_three_pods_restart_in_place_five_times_and_keep_two_when_one_is_deleted(
     space, cluster, minio, storage, measured
 ):
     fields = manifests.on_node(cluster.node_name(2)) | {"restartPolicy": "OnFailure"}
