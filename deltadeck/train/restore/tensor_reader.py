@@ -115,7 +115,7 @@ def scan_unproved(scanner: DirtyScanner, pieces: list[Piece], filled: Filled | N
 def _targets(read: Read, state: ShardState) -> list[Target]:
     """Where each shard goes, if the piece is in host memory and consists of whole shards."""
     (piece, shards), span, tracker = read, state.rows.matrix, state.tracker
-    if not isinstance(span, Span) or span.owner is not piece.tensor or tracker.group != 1:
+    if not piece.tensor.is_cpu or span.owner is not piece.tensor or tracker.group != 1:
         return []
     box, slots, targets = piece.box, tracker.fingerprints.ctypes.data, []
     for shard in shards:
