@@ -41,7 +41,7 @@ def plan_rank(store, ranks):
     choice, rank = pickle.loads(Path(store.uri, "choice").read_bytes()), ranks // 2 + 1
     source = Source(choice, rank if ranks == choice.checkpoint.ranks else None, store)
     source.tree_of(rank, nodes.RNG)
-    own = {name: box for name, _, box in model.boxes(ranks, rank)}
+    own = {name: box for name, _, box in model.boxes(ranks, rank, choice.checkpoint.ranks)}
     chunks = 0
     for member in ("model", "optimizer"):
         for table, _ in nodes.tables_in(source.tree(member), ()):

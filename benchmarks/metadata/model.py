@@ -32,9 +32,9 @@ def tables(ranks):
         yield number, f"optimizer.tables.{number}.momentum", (int(rows * scale),)
 
 
-def boxes(ranks, rank):
+def boxes(ranks, rank, sized_for=None):
     """A rank's shards: large tables are cut by rows over all ranks, and small ones lie on one."""
-    for number, name, shape in tables(ranks):
+    for number, name, shape in tables(sized_for or ranks):
         whole = layers.whole_of(shape, "float32")
         if MLPERF_ROWS[number] >= 5000:
             start, stop = (whole.rows * r // ranks for r in (rank, rank + 1))
