@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 
-from deltadeck.store.format import keys
+from deltadeck.store.format import format1, keys
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.ledger import Finding, Timeline
 
@@ -15,10 +15,14 @@ class Lineage:
     def __init__(self, point: Point, timelines: Mapping[int, Timeline]) -> None:
         self.ends: dict[int, int] = {}
         """For each timeline, the newest first: the last sequence number that belongs."""
+        self.unwatched = False
+        """Whether it began in format 1, which did not note the infinities that a run began with."""
         fork: Point | None = point
         while fork and fork.timeline not in self.ends:
             self.ends[fork.timeline] = fork.seq
-            fork = timelines[fork.timeline].fork if fork.timeline in timelines else None
+            line = timelines.get(fork.timeline)
+            self.unwatched = line is not None and line.format == format1.VERSION
+            fork = line.fork if line else None
 
     def __contains__(self, point: Point) -> bool:
         return point.seq <= self.ends.get(point.timeline, -1)
@@ -48,7 +52,8 @@ class Findings:
 
     def finite(self, lineage: Lineage) -> bool:
         masks = self.at_start(lineage)
-        return all(f.kind == "inf" and f.table in masks for f in self.standing(lineage))
+        standing = self.standing(lineage)
+        return all(f.kind == "inf" and (f.table in masks or lineage.unwatched) for f in standing)
 
     def onsets(self, lineage: Lineage) -> set[Point]:
         """The checkpoints at which some table first held a NaN, or first an infinity."""

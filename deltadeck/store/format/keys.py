@@ -73,10 +73,6 @@ def finding(kind: str, point: Point, hashed_table: str, rank: int) -> str:
     return f"catalog/{kind}-{point}-{hashed_table}-{rank:06d}"
 
 
-def nan(point: Point, table: str) -> str:
-    return values("nan", point, table, 0)
-
-
 def reader(point: Point, version: int, expiry: int) -> str:
     return f"catalog/reader-{point}-{version:012d}-{expiry:012d}-{_token()}"
 
