@@ -33,7 +33,7 @@ def is_set(flags: int, number: int) -> bool:
 
 
 @inline
-def set_one(flags: int, number: int) -> int:
+def set_one(flags: int, number: int) -> Word:
     """Set a flag. Returns 1 if it was clear, and else 0."""
     address, bit = flags + (number >> 6 << 3), uint64(1) << uint64(number & 63)
     word = load64(address)

@@ -114,7 +114,7 @@ def expand(node: Node, read: Callable[[Table], Bytes]) -> Node:
     match node.parts:
         case [Table() as table, length, str(kind)]:
             value = unpack(kind, length, read(table))
-            return value if kind == "tree" else _plain_node(value, kind)  # type: ignore[no-any-return]
+            return value if kind == "tree" else _plain_node(value, kind)
     raise Damaged("the checkpoint holds an impossible packed value")
 
 
@@ -126,7 +126,7 @@ def _plain_node(value: Any, kind: str | None = None) -> Node:
         return TaggedValue(kind or "list", [_plain_node(item) for item in value])
     if type(value) is bytes:
         return Blob(value)
-    if value is not None and type(value) not in (bool, int, float, str):
+    if not isinstance(value, bool | int | float | str | None):
         raise Damaged(f"a packed value holds a {type(value).__name__}")
     return value
 

@@ -111,7 +111,8 @@ def _make_tuple(cls: Any, content: dict[str, Any]) -> Any:
 
 def _is_dataclass(cls: type) -> bool:
     """A class with a finalizer is left out: merely making its instances would run its code."""
-    plain = cls.__new__ is object.__new__ and not hasattr(cls, "__del__")
+    new: object = cls.__new__
+    plain = new is object.__new__ and not hasattr(cls, "__del__")
     return dataclasses.is_dataclass(cls) and plain
 
 

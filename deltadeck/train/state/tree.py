@@ -106,7 +106,8 @@ def _flatten_rarer(value: Any, path: Path, table: AddTable, pack: bool) -> Node:
         if packable and (packed := packing.pack_container(value, kind.__name__, path, table)):
             return packed
         # Sets are sorted so that equal ones on different ranks give equal trees.
-        return tagged(kind.__name__, sorted(value, key=repr) if kind in (set, frozenset) else value)
+        unordered = isinstance(value, set | frozenset)
+        return tagged(kind.__name__, sorted(value, key=repr) if unordered else value)
     if isinstance(value, torch.Tensor):
         if split := composite.split(value, dotted(path)):
             return tagged(split[0], list(split[1].values()), list(split[1]))
