@@ -1,5 +1,5 @@
 # The example trainers. From the repository's root, for CPUs or with `--build-arg DEVICE=cuda`:
-#   docker build --file examples/Dockerfile --tag deltadeck-examples:0.1.0 .
+#   docker build --file examples/Dockerfile --tag deltadeck-examples:0.2.0 .
 ARG BASE=python:3.11-slim
 FROM ${BASE}
 ARG DEVICE=cpu

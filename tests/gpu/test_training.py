@@ -102,6 +102,7 @@ def test_a_machine_without_a_compiler_is_refused_at_the_start(gpu, folder_uri):
         deltadeck.Checkpointer(build(), folder_uri).close()
 
 
+@pytest.mark.timeout(900)  # The interpreter runs a thousand programs, twice.
 def test_a_thousand_tensors_take_the_launches_and_syncs_of_26(gpu, tmp_path):
     found = {}
     for count in (26, 1000):

@@ -156,9 +156,10 @@ class GpuEngine:
         """Launch the gather of one round. Returns what each chunk will add to its digest."""
         records, base = [], self._buffer.data_ptr()
         for copy, offset in round_.chunks:
-            (start, stop, count, sparse), rows = copy.cut, base + offset
-            ids = rows + copy.ids_out - copy.rows_out if sparse else 0
-            records.append(_describe(copy.rows, (start, stop, count, rows, ids), 0))
+            cut, rows_out = copy.cut, base + offset
+            ids_out = rows_out + copy.ids_out - copy.rows_out if cut.sparse else 0
+            own = cut.start, cut.stop, cut.count, rows_out, ids_out
+            records.append(_describe(copy.rows, own, 0))
         table = _as_table(records)
         start, stop, count, ids, group, span = (
             table[:, field.value]

@@ -29,7 +29,7 @@ def wait_for_gpus() -> None:
     """Wait for every stream of every GPU that this process uses. It opens no new context."""
     if torch.cuda.is_initialized():
         for index in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(index):
+            if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined,unused-ignore]
                 torch.cuda.synchronize(index)
 
 
