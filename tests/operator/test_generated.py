@@ -1,4 +1,4 @@
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -15,7 +15,5 @@ def test_each_generated_file_is_current(path):
 
 
 def test_the_chart_runs_this_version():
-    assert (
-        f"appVersion: {version('deltadeck')}\n"
-        in (REPOSITORY / "charts/deltadeck/Chart.yaml").read_text()
-    )
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    assert f"appVersion: {version}\n" in (REPOSITORY / "charts/deltadeck/Chart.yaml").read_text()
