@@ -34,7 +34,7 @@ class Unit(msgspec.Struct, frozen=True, array_like=True, gc=False):
     into_base: bool
 
 
-class Task(msgspec.Struct, frozen=True, array_like=True):
+class Task(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Some units of one rank, so that doing them takes only that rank's index."""
 
     rank: Count

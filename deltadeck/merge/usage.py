@@ -21,7 +21,7 @@ _SEQ_BITS = 37
 
 
 class Usage(msgspec.Struct, frozen=True):
-    rows: bytes
+    rows: memoryview
     """Three columns of 64-bit words: the hash of an object's name, and two positions."""
 
 
@@ -64,8 +64,18 @@ def before(rows: Words, point: Point) -> Words:
 def combine(parts: list[Words], listed: Sequence[Point]) -> Words:
     """One table, sorted by hash, of what the listed checkpoints use. It empties `parts`."""
     positions = np.unique(np.array([position(point) for point in listed], np.uint64))
-    names, first, last = np.hstack(parts)
+    # A sixteenth of the hashes at a time, since joining takes several times the rows' memory.
+    joined = [
+        _join(np.hstack([part[:, part[0] >> 60 == digit] for part in parts]), positions)
+        for digit in range(16)
+    ]
     parts.clear()
+    return np.hstack(joined)
+
+
+def _join(rows: Words, positions: Words) -> Words:
+    """Drop the rows that span no listed position, and join an object's rows where they touch."""
+    names, first, last = rows
     low = positions.searchsorted(first).astype(np.int32)
     high = positions.searchsorted(last, "right").astype(np.int32) - 1
     order = np.lexsort((low, names))
@@ -87,4 +97,4 @@ def load(store: Store, key: str | None) -> Words:
 
 
 def save(store: Store, key: str, rows: Words) -> None:
-    records.save(store, key, Usage(rows.astype("<u8", copy=False).tobytes()))
+    records.save(store, key, Usage(np.ascontiguousarray(rows, "<u8").data.cast("B")))
