@@ -8,6 +8,7 @@ from deltadeck.merge import run
 from deltadeck.store.backends.uri import open_store
 from deltadeck.store.catalog.catalog import Catalog
 from tests.exact import assert_same, deep_copy
+from tests.faults import released_features
 from tests.faults.crashes import EAGER
 from tests.faults.damage import verify
 from tests.faults.released import STORES, state_at
@@ -45,3 +46,18 @@ def test_a_released_store_is_resumed_written_and_merged(released, enter_pod):
     assert run.merge(open_store(released), EAGER).deleted_objects
     assert_same(deltadeck.load(released), deep_copy(state))
     assert_same(deltadeck.load(released, 1), state_at(1, timeline=1))
+
+
+@pytest.mark.parametrize("release", sorted(p.name for p in released_features.STORES.iterdir()))
+def test_all_that_format_2_added_opens_as_it_was_stored(release):
+    uri = released_features.STORES / release
+    for step in released_features.ROWS:
+        assert_same(deltadeck.load(uri, step), released_features.state_at(step))
+    listed = deltadeck.Run(uri).checkpoints()
+    assert [(c.step, c.kept, list(c.tags), c.finite) for c in listed] == [
+        *((1, False, ["prod"], True), (2, False, [], True), (3, True, [], True)),
+        *((4, False, [], False), (5, False, [], True)),
+    ]
+    catalog = Catalog(open_store(uri))
+    assert listed[-1].metrics == {"auc": 0.25, "loss": 0.25}
+    assert catalog.followers["evaluator"].place == catalog.find("best").point == (1, 2)
