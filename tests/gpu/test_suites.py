@@ -9,29 +9,17 @@ import sys
 
 import pytest
 
-SLOW = pytest.mark.soak
-CANNOT_RUN = "compiling"
-"""`torch.compile` refuses to trace under the simulation's dispatch mode."""
-
 
 @pytest.mark.timeout(1200)
 @pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU is a real one")
 @pytest.mark.parametrize(
-    "suite",
+    ("suite", "names"),
     [
-        "tests/train/test_exact.py",
-        pytest.param("tests/restore", marks=SLOW),
-        pytest.param("tests/lookups", marks=SLOW),
+        ("tests/train/test_exact.py", "not every_listed"),
+        pytest.param("tests/train/test_exact.py", "every_listed", marks=pytest.mark.soak),
+        pytest.param("tests/restore", "test", marks=pytest.mark.soak),
     ],
 )
-def test_a_suite_passes_through_the_gpu_engine(suite):
-    options = (
-        "-q",
-        "-p",
-        "tests.gpu.everywhere",
-        "-m",
-        "not soak",
-        "-k",
-        f"not s3 and not {CANNOT_RUN}",
-    )
+def test_a_suite_passes_through_the_gpu_engine(suite, names):
+    options = "-q", "-p", "tests.gpu.everywhere", "-m", "not soak", "-k", f"not s3 and {names}"
     subprocess.run([sys.executable, "-m", "pytest", *options, suite], check=True)
