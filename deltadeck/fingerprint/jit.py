@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-from numba.extending import register_jitable
 
-inline = register_jitable(forceinline=True, error_model="numpy")
-"""For a piece of a kernel. Unlike `njit`, this compiles it once, and not for each constant that it
-is called with."""
+# Not `register_jitable`, though it compiles faster. It optimizes a function before its constant
+# arguments are known, and LLVM 22 then dropped a live branch of the kernel for rows of 4 bytes.
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def kernel(signature: str) -> Callable[[Callable[..., Any]], Any]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from deltadeck.fingerprint.cpu import CpuEngine, Span
 from deltadeck.fingerprint.tracker import Copy, Rows
 from deltadeck.store.format.geometry import BLOCK_BYTES, Box, Cut
+from deltadeck.verify import kernels as k
 from tests.fingerprint import reference
 
 ENGINE = CpuEngine(threads=2)
@@ -89,7 +90,7 @@ def noise(count, width, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, width), np.uint8)
 
 
-@pytest.mark.parametrize("width", [3, 4, 24, 40, 136, 333])
+@pytest.mark.parametrize("width", [3, 4, 8, 16, 24, 32, 40, 64, 128, 333])
 def test_scan_and_gather_take_exactly_the_changed_rows_across_blocks(width):
     matrix = noise(9_000_001 // width, width)
     rows, stored = tracked(matrix)
@@ -106,7 +107,10 @@ def test_scan_and_gather_take_exactly_the_changed_rows_across_blocks(width):
 
 
 @settings(max_examples=40)
-@given(st.data(), st.sampled_from([(1, 64), (2, 32), (4, 16), (16, 4), (4, 1), (72, 1), (700, 1)]))
+@given(
+    st.data(),
+    st.sampled_from([(1, 64), (2, 32), (4, 16), (8, 8), (16, 4), (4, 1), (72, 1), (700, 1)]),
+)
 def test_the_digest_is_of_the_rows_taken_through_resizes_and_late_writes(data, layout):
     (width, group), rng = layout, np.random.default_rng(data.draw(st.integers(0, 99)))
     block = BLOCK_BYTES // width
@@ -188,3 +192,17 @@ def test_a_write_that_was_copied_and_then_undone_is_found_in_a_flat_tensor():
     ENGINE.scan([rows])
     assert take(rows, stored) == list(range(496, 512))
     assert np.array_equal(stored, matrix)
+
+
+@pytest.mark.parametrize("width", [4, 24, 64])
+@pytest.mark.parametrize(("stored", "rows"), [(10, 10), (11, 30), (30, 10)])
+def test_a_block_that_was_resized_is_read_only_as_far_as_it_was_stored(width, stored, rows):
+    source, target = noise(40, width, 1), noise(40, width, 2)
+    expected = np.concatenate([source[: min(stored, rows)], target[min(stored, rows) :]])
+    job = np.zeros((1, k.FIELDS), np.int64)
+    job[0, [k.DATA, k.STRIDE, k.WIDTH, k.ROWS]] = target.ctypes.data, width, width, rows
+    job[0, [k.SOURCE, k.STOP, k.COUNT, k.BLOCK_ROWS]] = source.ctypes.data, stored, stored, 100
+    k.lay(job, np.zeros(1, np.int64))
+    assert np.array_equal(target, expected)
+    digest = reference.digest(expected[:rows], Box(0, rows, 0, width))
+    assert int(job[0, k.DIGEST]) % 2**64 == digest
