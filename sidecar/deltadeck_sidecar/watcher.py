@@ -15,6 +15,8 @@ from deltadeck.store.catalog.catalog import Catalog, with_catalog
 
 _BUSY_SHARE = 0.05
 """The share of time that looking may take: it competes with training for the CPU."""
+_LONGEST_REST_SECONDS = 5.0
+"""Any longer, and the resource would call a healthy run overdue."""
 _AWAIT_SECONDS = 0.5
 _STEPS = 10_000
 
@@ -57,7 +59,8 @@ class Watcher:
             started = time.thread_time()
             if self._wanted():
                 self.look()
-            time.sleep(max((time.thread_time() - started) / _BUSY_SHARE, 0.2))
+            rest = (time.thread_time() - started) / _BUSY_SHARE
+            time.sleep(min(max(rest, 0.2), _LONGEST_REST_SECONDS))
 
     def _summarize(self, catalog: Catalog) -> SidecarStatus:
         self._catalog = catalog
