@@ -18,12 +18,19 @@ from tests.faults.crashes import EAGER
 from tests.faults.damage import restored
 from tests.faults.forging import edit, edit_head
 from tests.faults.processes import Process
+from tests.faults.workload import new_state
 
 HUGE = TaggedValue("range", [0, 1 << 40, 1])
 
 
 def add_value(store, node):
     edit_head(store, lambda s: replace(s, tree=nodes.encode({**nodes.decode(s.tree), "x": node})))
+
+
+def _resumed(uri):
+    """Only a writer's restore sets the global generators."""
+    with deltadeck.Checkpointer(new_state(), uri) as ckpt:
+        ckpt.restore()
 
 
 def _refusal(_, read, uri):
@@ -79,7 +86,7 @@ def test_a_crafted_generator_state_cannot_ask_for_a_terabyte(sample, folder_uri)
         return replace(state, tree=nodes.encode(trees))
 
     edit_head(sample.copy_to(folder_uri), change)
-    error = refusal(folder_uri, restored)
+    error = refusal(folder_uri, _resumed)
     assert "_rng" in error and "int" in error
 
 

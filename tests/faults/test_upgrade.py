@@ -89,7 +89,7 @@ def test_a_crash_at_any_point_of_a_conversion_is_harmless(tmp_path, work, stride
         run.merge(store, UPGRADE)
         whole(store.uri)
         assert not litter(store)
-        if not dying.died:
+        if not dying.died_at:
             break
     assert number > 10
 

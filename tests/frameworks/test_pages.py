@@ -37,6 +37,7 @@ def test_the_convert_page_loads_both_exports(tmp_path, monkeypatch):
     expected = train(build(), "run", 1)[1]
     export("run", "model.safetensors", only=["model"])
     export("run", "checkpoint", Format.dcp)
+    export("run", "checkpoint.pt")
     for snippet in snippets("docs/convert.md", "python"):
         exec(snippet, dict(state := build(seed=1)))
         assert_same(deep_copy(state)["model"], expected["model"])

@@ -143,6 +143,7 @@ def breaks_out(uri):
     for given in (dense, optimizer):
         with deltadeck.Checkpointer({"model": model, "optimizer": given}, uri) as ckpt:
             ckpt.restore(exclude=["optimizer"])
+            ckpt.save()  # A Checkpointer that never wrote saves nothing at its end.
             model(batch_of(SHARDINGS, [0]))[0].backward()
             given.step()
     with deltadeck.Checkpointer(state, uri, read_only=True) as ckpt:

@@ -37,4 +37,5 @@ def nonfinite_rows(rows: Bytes, dtype: str, width: int) -> dict[Kind, NDArray[np
             magnitudes = values & (sign - 1)
             flags = {"nan": magnitudes > infinity, "inf": magnitudes == infinity}
     count = len(rows) // width
-    return {kind: bad.reshape(count, -1).any(axis=1) for kind, bad in flags.items() if bad.any()}
+    found = {kind: bad.reshape(count, -1) for kind, bad in flags.items() if bad.any()}
+    return {kind: np.asarray(bad.any(axis=1)) for kind, bad in found.items()}
