@@ -25,7 +25,8 @@ def test_bytes_written_follow_the_changed_rows_even_after_a_restart(uri):
             ckpt.restore()
             table[torch.randperm(len(table))[:rows]] += 1
             ckpt.step()
-    assert 2000 * 256 < listed(uri)[-1]["bytes"] < 1.02 * 2000 * 256
+    # Beside the rows and their ids there is only the commit, which is mostly the generators.
+    assert 0 < listed(uri)[-1]["bytes"] - 2000 * (256 + 4) < 10_000
     assert_same(deltadeck.load(uri), {"table": table})
 
 

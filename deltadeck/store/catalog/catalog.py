@@ -209,8 +209,8 @@ class Catalog:
                 schema = manifest.reader.schema(commit)
                 for shard in index.changed_shards(commit, schema, self.store.uri).values():
                     chunks[shard.name, shard.box] += shard.chunks
-            for name, places in manifest.layout.tables.items():
-                chunks.update({(name, p.box): chunks[p.name, p.box] for p in places})
+            for name, placement in manifest.layout.tables.items():
+                chunks.update({(name, p.box): chunks[p.name, p.box] for p in placement.places()})
         return chunks
 
     def publish_roots(self) -> None:

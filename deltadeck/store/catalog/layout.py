@@ -1,15 +1,17 @@
 """A checkpoint's layout says which rank stored which shard. It has no chunks, so it is small."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
+from more_itertools import chunked
 
 from deltadeck.store.catalog.indexes import IndexReader
-from deltadeck.store.format import index, nodes
+from deltadeck.store.format import index, layers, nodes
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.index import Entry, Index, Tree
 
+_GROUP_PLACES = 16
 _SAMPLES = 2
 """Two ranks' trees nearly always show why state that differs cannot go to other ranks."""
 
@@ -24,6 +26,56 @@ class Place(msgspec.Struct, frozen=True, array_like=True, gc=False):
     name: str
 
 
+class _Group(msgspec.Struct, frozen=True, array_like=True):
+    """Some places that lie between two rows, encoded until they are needed."""
+
+    low: int
+    high: int
+    places: bytes
+
+
+class Placement(msgspec.Struct, frozen=True, array_like=True):
+    """Where a table's shards are. Finding a few costs little, however many there are."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    whole: bool
+    """Whether the shards make up one table, and not another tensor on each rank."""
+    first: list[Place]
+    others: list[_Group]
+
+    @classmethod
+    def of(cls, places: list[Place]) -> "Placement":
+        dtype, shape = places[0].dtype, places[0].shape
+        whole = sum(place.box.size for place in places) == layers.whole_of(shape, dtype).size
+        whole &= all(place.dtype == dtype and place.shape == shape for place in places)
+        others = [
+            _Group(*_rows_of([place.box for place in group]), msgspec.msgpack.encode(group))
+            for group in chunked(places[_GROUP_PLACES:], _GROUP_PLACES)
+        ]
+        return cls(dtype, shape, whole, places[:_GROUP_PLACES], others)
+
+    def places(self, within: Sequence[Box] | None = None) -> list[Place]:
+        """All of them, or those that meet one of some boxes."""
+        found, groups = self.first.copy(), self.others
+        if groups and within is not None:
+            low, high = _rows_of(within)
+            groups = [group for group in groups if group.low <= high and low <= group.high]
+        for group in groups:
+            found += _decode_places(group.places)
+        if within is None:
+            return found
+        return [p for p in found if any(p.box == box or p.box.overlap(box).size for box in within)]
+
+
+_decode_places = msgspec.msgpack.Decoder(list[Place]).decode
+
+
+def _rows_of(boxes: Sequence[Box]) -> tuple[int, int]:
+    low = min((box.row for box in boxes), default=0)
+    return low, max((box.row + box.rows for box in boxes), default=0)
+
+
 class Variants(msgspec.Struct, array_like=True):
     """The different trees that ranks saved under one name."""
 
@@ -33,7 +85,7 @@ class Variants(msgspec.Struct, array_like=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    tables: dict[str, list[Place]]
+    tables: dict[str, Placement]
     trees: dict[str, Variants]
 
 
@@ -65,7 +117,9 @@ def layout_of(reader: IndexReader, last_indexes: Iterable[Index]) -> Layout:
                 variants.trees.append(data)
             else:
                 variants.complete = False
-    return Layout({name: list(places) for name, places in tables.items()}, dict(trees))
+    return Layout(
+        {name: Placement.of(list(places)) for name, places in tables.items()}, dict(trees)
+    )
 
 
 def _place(last: Index, number: int, entry: Entry, rank: int) -> Place:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from deltadeck.errors import Damaged, StateError
-from deltadeck.store.catalog.layout import Place
+from deltadeck.store.catalog.layout import Place, Placement
 from deltadeck.store.catalog.manifest import Manifest
-from deltadeck.store.format import layers
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Shard
 
@@ -19,11 +18,11 @@ class StoredTable:
 
     dtype: str
     shape: tuple[int, ...]
-    _places: list[Place]
+    _placement: Placement
 
     @property
     def boxes(self) -> list[Box]:
-        return [place.box for place in self._places]
+        return [place.box for place in self._placement.places()]
 
 
 class Tables:
@@ -31,7 +30,6 @@ class Tables:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self._tables = manifest, manifest.layout.tables
-        self._chosen: dict[tuple[str, int | None], list[Place]] = {}
         self._by_name: dict[int, dict[str, list[Shard]]] = {}
 
     def names(self) -> list[str]:
@@ -42,11 +40,11 @@ class Tables:
 
     def held(self, name: str, within: Sequence[Box] | None = None) -> list[Shard]:
         """All the different shards that ranks hold under this name."""
-        return self._read(name, self._tables.get(name, []), within)
+        return self._read(name, self._tables[name].places(within)) if name in self else []
 
     def describe(self, name: str, rank: int | None = 0) -> StoredTable:
-        places = self._places(name, rank)
-        return StoredTable(places[0].dtype, places[0].shape, places)
+        placement = self._choose(name, rank)
+        return StoredTable(placement.dtype, placement.shape, placement)
 
     def shards(
         self, name: str, rank: int | None = 0, within: Sequence[Box] | None = None
@@ -56,33 +54,23 @@ class Tables:
         Where ranks hold different tensors under one name, these are `rank`'s. With None, as after
         a change of world size, that is an error.
         """
-        return self._read(name, self._places(name, rank), within)
+        return self._read(name, self._choose(name, rank).places(within))
 
-    def _places(self, name: str, rank: int | None) -> list[Place]:
-        if (name, rank) not in self._chosen:
-            self._chosen[name, rank] = self._choose(name, rank)
-        return self._chosen[name, rank]
-
-    def _choose(self, name: str, rank: int | None) -> list[Place]:
+    def _choose(self, name: str, rank: int | None) -> Placement:
         if name not in self._tables:
             raise StateError(f"the checkpoint has no tensor {name}")
-        places = self._tables[name]
-        dtype, shape = places[0].dtype, places[0].shape
-        if sum(place.box.size for place in places) == layers.whole_of(shape, dtype).size and all(
-            place.dtype == dtype and place.shape == shape for place in places
-        ):
-            return places
+        if self._tables[name].whole:
+            return self._tables[name]
         own = [] if rank is None else self._of_rank(rank).get(name, [])
         if rank is None or not own:
             raise StateError(
                 f"{name} differs from rank to rank, so it fits only the ranks that saved it;"
                 f' restore on those, or exclude "{name.partition(".")[0]}"'
             )
-        return [Place(s.dtype, s.shape, s.box, *(s.copy_of or (rank, name))) for s in own]
+        places = [Place(s.dtype, s.shape, s.box, *(s.copy_of or (rank, name))) for s in own]
+        return Placement.of(places)
 
-    def _read(self, name: str, places: list[Place], within: Sequence[Box] | None) -> list[Shard]:
-        if within is not None:
-            places = _meeting(places, within)
+    def _read(self, name: str, places: list[Place]) -> list[Shard]:
         if len(places) > 1:
             ranks = self._manifest.ranks
             ranks.prefetch(place.rank for place in places if place.rank < len(ranks))
@@ -106,10 +94,3 @@ class Tables:
                 found.setdefault(shard.name, []).append(shard)
             self._by_name[rank] = found
         return self._by_name[rank]
-
-
-def _meeting(places: list[Place], boxes: Sequence[Box]) -> list[Place]:
-    low = min((box.row for box in boxes), default=0)
-    high = max((box.row + box.rows for box in boxes), default=0)
-    near = [p for p in places if p.box.row <= high and low <= p.box.row + p.box.rows]
-    return [p for p in near if any(p.box == box or p.box.overlap(box).size for box in boxes)]
