@@ -1,6 +1,7 @@
 """Installs packages of conda-forge in a folder: `python scripts/fetch.py FOLDER SPEC...`."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -14,3 +15,5 @@ async def fetch(folder: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(fetch(Path(sys.argv[1]), sys.argv[2:]))
+    # All is installed. Rattler's threads may still call into Python, which aborts its shutdown.
+    os._exit(0)
