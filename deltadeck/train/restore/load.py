@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from deltadeck.errors import ConfigError, Damaged
 from deltadeck.store.backends.uri import Uri, open_store
-from deltadeck.store.catalog.catalog import Catalog, with_catalog
+from deltadeck.store.catalog.catalog import Catalog, check_step, with_catalog
 from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import Dict, Node
 from deltadeck.train.process import collector_paused
 from deltadeck.train.restore import advice
 from deltadeck.train.restore.patterns import check_patterns, matching
-from deltadeck.train.restore.source import Choice, Source, check_step
+from deltadeck.train.restore.source import Choice, Source
 from deltadeck.train.restore.values import read_tensors
 from deltadeck.train.state import tree
 from deltadeck.verify import id_order

@@ -12,7 +12,7 @@ from deltadeck.errors import ConfigError, NoCheckpoint, StateError
 from deltadeck.log import log
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.backends.uri import Uri, open_store
-from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.catalog.catalog import Catalog, check_step
 from deltadeck.store.format.keys import Point
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
@@ -20,7 +20,7 @@ from deltadeck.train.process import collector_paused
 from deltadeck.train.restore.adapting.warming import warm_start
 from deltadeck.train.restore.choosing import Choose, Chosen, read_chosen
 from deltadeck.train.restore.resuming import Terms, exclusions, resume
-from deltadeck.train.restore.source import Choice, check_step
+from deltadeck.train.restore.source import Choice
 from deltadeck.train.restore.tensor_reader import Filled
 from deltadeck.train.restore.warm_start import WarmStart
 from deltadeck.train.state.run_memory import RunMemory

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from deltadeck.store.backends.interface import Store
-from deltadeck.store.catalog.catalog import Catalog, check_step
+from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.catalog.manifest import Manifest
 from deltadeck.store.catalog.tables import StoredTable, Tables
 from deltadeck.store.format import nodes
@@ -13,8 +13,6 @@ from deltadeck.store.format.index import join_trees
 from deltadeck.store.format.nodes import Node
 from deltadeck.store.format.records import Checkpoint, Shard
 from deltadeck.train.restore.combine import combine
-
-__all__ = ["Choice", "Source", "check_step"]
 
 
 class Choice(NamedTuple):

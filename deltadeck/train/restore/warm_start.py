@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from deltadeck.errors import ConfigError
 from deltadeck.store.backends.uri import Uri, open_store
+from deltadeck.store.catalog.catalog import check_step
 from deltadeck.train.restore.patterns import check_patterns
-from deltadeck.train.restore.source import check_step
 
 
 class WarmStart:
