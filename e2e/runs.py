@@ -13,6 +13,7 @@ from e2e.space import Space, name_of
 STARTED = r"process began at ([\d.]+)"
 FINISHED = r"finished step (\d+) digest \w+"
 RESUMED = r"resumed at step (\d+) from .* (\d+) of \d+ objects written by merges"
+SOURCES = r"resumed at step .* s; (.+) from the node's copy and (.+) from the store"
 
 
 def first_step(space: Space, pod: Manifest) -> tuple[int, float]:

@@ -115,7 +115,7 @@ def test_a_dlrm_on_two_pods_resumes_after_one_is_killed(space, storage):
     space.signal(first[1], "SIGKILL")
 
     second = space.wait_trainers(2, after=first)
-    assert shown <= int(space.wait_log(second[0], RESUMED)[1]) < 200
+    assert shown <= int(space.wait_log(second[0], r"resumed at step (\d+) .* node's copy")[1]) < 200
     space.wait_job("dlrm")
     assert space.wait_log(second[0], FINISHED)[0] == expected
     assert space.status("dlrm")["restarts"] == 1

@@ -7,10 +7,11 @@ from functools import partial
 
 import pytest
 
+from deltadeck.units import parse_size
 from e2e import manifests
 from e2e.cluster.commands import CommandError, wait_for
 from e2e.manifests import NAME, checkpoint
-from e2e.runs import Run, assert_finishes_as_if_unbroken, last_step
+from e2e.runs import SOURCES, Run, assert_finishes_as_if_unbroken, last_step
 from e2e.space import container_status, name_of, runs, uid_of
 
 
@@ -85,19 +86,28 @@ def test_three_pods_restart_in_place_five_times_and_keep_two_when_one_is_deleted
     space, cluster, minio, storage, measured
 ):
     fields = manifests.on_node(cluster.node_name(2)) | {"restartPolicy": "OnFailure"}
-    run = Run(space, measured, 3, checkpoint(storage), *manifests.indexed_job(3, **fields))
+    resource = checkpoint(storage, cache={"size": "256Mi"})
+    run = Run(space, measured, 3, resource, *manifests.indexed_job(3, **fields))
     pods = list(map(uid_of, run.pods))
 
     def kill(rank):
         space.signal(run.pods[rank], "SIGKILL")
 
+    def read_their_copies():
+        reads = (
+            [parse_size(s, "") for s in space.wait_log(pod, SOURCES).groups()] for pod in run.pods
+        )
+        return [cached > stored for cached, stored in reads]
+
     for rank in (1, 0, 2, 1, 0):
         run.survive(f"crash of rank {rank}, in place", partial(kill, rank))
         assert list(map(uid_of, run.pods)) == pods
+        assert read_their_copies() == [True, True, True]
 
     last = name_of(run.pods[2])
     run.survive_stop("deletion", lambda: space.kubectl("delete", "pod", last, "--wait=false"))
     assert [uid_of(pod) in pods for pod in run.pods] == [True, True, False]
+    assert read_their_copies() == [True, True, False]
     assert_finishes_as_if_unbroken(space, minio, run.pods)
     space.wait_job()
 

@@ -6,7 +6,6 @@ Nothing is synced: at start-up every table is proved against its digests, and re
 store if it fails.
 """
 
-import fcntl
 import os
 import re
 import secrets
@@ -25,15 +24,14 @@ from numpy.typing import NDArray
 from deltadeck.errors import ConfigError, DeltaDeckError, StoreError
 from deltadeck.log import log
 from deltadeck.mirror import files
+from deltadeck.mirror.folder import RECORD, LocalFolder
 from deltadeck.mirror.journal import Journal, padded, read_patch
 from deltadeck.mirror.version import LocalTable, Version
-from deltadeck.store.backends.folder import FolderStore
 from deltadeck.store.format import records
 from deltadeck.store.format.records import Checkpoint, Shard
 from deltadeck.verify import digests
 from deltadeck.verify.tables import box_of
 
-_RECORD = "deltadeck-copy"
 _FILE = re.compile(r"deltadeck-rows-[0-9a-f]{16}")
 _PACK_BYTES = 64 << 20
 """Small tensors share a file, since each mapping holds a descriptor."""
@@ -62,12 +60,10 @@ class Disk:
         if self._folder:
             with self.errors():
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._lock = (self._folder / "deltadeck-lock").open("ab")
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.close()
-                raise ConfigError(f"another server uses {folder}; give each its own") from None
+                try:
+                    self._lock = LocalFolder(self._folder).lock("deltadeck-lock")
+                except BlockingIOError:
+                    raise ConfigError(f"another server uses {folder}; give each its own") from None
 
     def close(self) -> None:
         if self._lock:
@@ -145,9 +141,7 @@ class Disk:
         journal, entries = version.journal or ("", {})
         head = self._uri, version.checkpoint, version.nonce
         record = _Record(*head, places, version.shards, journal, entries, label)
-        draft = self._folder / f"{_RECORD}.draft"
-        draft.write_bytes(records.encode(_RECORD, record))
-        draft.replace(self._folder / _RECORD)
+        LocalFolder(self._folder).put(RECORD, records.encode(RECORD, record))
         self._remove(self._files() - {journal, *(file for file, _ in places.values())})
 
     def recall(self) -> tuple[Version | None, str | None]:
@@ -156,7 +150,7 @@ class Disk:
             return None, None
         record = None
         with suppress(DeltaDeckError):
-            record = records.fetch(FolderStore(str(self._folder)), _RECORD, _Record)
+            record = records.fetch(LocalFolder(self._folder), RECORD, _Record)
         if record is None or record.uri != self._uri:
             self._remove(self._files())
             return None, None

@@ -17,7 +17,7 @@ from deltadeck.mirror.journal import Journal
 from deltadeck.mirror.version import LocalTable, RowPatch, Undo, Version
 from deltadeck.store.backends.interface import Missing
 from deltadeck.store.catalog.catalog import Catalog
-from deltadeck.store.format import keys, layers
+from deltadeck.store.format import layers
 from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Checkpoint, Chunk, Shard
 from deltadeck.verify import digests
@@ -91,7 +91,7 @@ class _Update:
         since, target = self._held.checkpoint.point, checkpoint.point
 
         def newer(_: list[Shard], shard: Shard) -> list[Chunk]:
-            return [chunk for chunk in shard.chunks if keys.point_of(chunk.object) > since]
+            return layers.chunks_since(shard, since)
 
         def committed(_: list[Shard], shard: Shard) -> list[Chunk]:
             return layers.visible(shard.box, written.get((shard.name, shard.box), []))

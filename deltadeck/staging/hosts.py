@@ -83,8 +83,8 @@ class ChildHost:
     and the size of /dev/shm does not matter.
     """
 
-    def __init__(self, uri: str, state_bytes: int) -> None:
-        self._uri, self._size = uri, arena_size(state_bytes)
+    def __init__(self, uri: str, state_bytes: int, cache: Path | None = None) -> None:
+        self._uri, self._size, self._cache = uri, arena_size(state_bytes), cache
         self._arena = os.fdopen(_anonymous_memory(), "r+b", buffering=0)
         self._arena.truncate(self._size.largest)
         self._process: subprocess.Popen[bytes] | None = None
@@ -102,7 +102,7 @@ class ChildHost:
                         *("--arena", str(self._size.initial), "--parent", str(os.getpid())),
                         *("--handles", *map(str, handles)),
                     ],
-                    env=os.environ | _child_settings(self._uri),
+                    env=os.environ | _child_settings(self._uri, self._cache),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=handles,
@@ -137,9 +137,10 @@ def _anonymous_memory() -> int:
     return handle
 
 
-def _child_settings(uri: str) -> dict[str, str]:
+def _child_settings(uri: str, cache: Path | None) -> dict[str, str]:
     return {
         settings.URI: uri,
+        settings.CACHE: str(cache or ""),
         # It must find our packages where this process did, and not the script's neighbours.
         "PYTHONPATH": os.pathsep.join(path for path in sys.path[1:] if path),
         "OPENBLAS_NUM_THREADS": "1",

@@ -82,6 +82,7 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
     dirty_ratio: float = 0.0
     error: str | None = None
     wanted_arena_bytes: int = 0
+    restored_bytes: dict[Literal["cache", "store"], int] = {}
 
 
 class Grant(msgspec.Struct, frozen=True, tag=True):

@@ -4,6 +4,7 @@ import os
 import secrets
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from deltadeck import settings
 from deltadeck.errors import ConfigError, StoreError
@@ -57,7 +58,9 @@ def resolve_uri(given: Uri | None, read_only: bool) -> str:
     return uri
 
 
-def attach(store: Store, state_bytes: int, device: str, ranks: Ranks, timeout: float) -> Attachment:
+def attach(
+    store: Store, state_bytes: int, device: str, ranks: Ranks, timeout: float, cache: Path | None
+) -> Attachment:
     """Try the store and get a lane, once what earlier trainers left on any rank is durable."""
     pod = os.environ.get(settings.STAGING)
     if not pod:  # An orphaned sidecar may take up our settings, so they must be known to work.
@@ -65,7 +68,7 @@ def attach(store: Store, state_bytes: int, device: str, ranks: Ranks, timeout: f
     with ExitStack() as undo:
 
         def find_host() -> Host:
-            host = PodHost(pod) if pod else ChildHost(store.uri, state_bytes)
+            host = PodHost(pod) if pod else ChildHost(store.uri, state_bytes, cache)
             undo.callback(host.stop, 1)
             return host
 

@@ -20,6 +20,7 @@ from deltadeck.train.counter import StepCounter
 from deltadeck.train.distributed.ranks import Ranks, launched
 from deltadeck.train.ending import Ending, raised_by_signal_handler
 from deltadeck.train.phase import Phase
+from deltadeck.train.restore.cache import Cache
 from deltadeck.train.restore.policy import Request, restore_run
 from deltadeck.train.restore.warm_start import WarmStart
 from deltadeck.train.saver import Saver, plain_tensors
@@ -44,6 +45,8 @@ class Checkpointer:
         read_only: Only restore: start no sidecar, and refuse to write.
         retention: Which periodic checkpoints merges retain. It is stored with the run.
         init_from: Another store or a `WarmStart`, to restore from while this store is empty.
+        cache: A folder on the node's own disk. It keeps a copy of this rank's state, from which a
+            restart reads instead of the store. In an injected pod the resource gives it.
         timeout: How long `save`, `wait` and `close` wait while nothing progresses, and how long
             this waits for the other ranks to make their Checkpointer.
     """
@@ -58,6 +61,7 @@ class Checkpointer:
         read_only: bool = False,
         retention: Retention | None = None,
         init_from: Uri | WarmStart | None = None,
+        cache: str | os.PathLike[str] | None = None,
         timeout: str | timedelta = "2m",
     ) -> None:
         if track not in ("scan", "lookups"):
@@ -71,6 +75,7 @@ class Checkpointer:
         self._init_from = init_from or os.environ.get(settings.INIT_FROM)
         self._store = open_store(attachment.resolve_uri(uri, read_only), self._timeout)
         self.uri = self._store.uri
+        self._cache = Cache.of(cache, self.uri, in_pod=attachment.in_pod(), writer=not read_only)
         alone = read_only and not (launched() and any(adapter.collective() for adapter in adapters))
         self._ranks, self._scanner = Ranks(alone, self._timeout), DirtyScanner()
         self._counter, self._stats, self._registration = StepCounter(), Stats(), Registration()
@@ -116,6 +121,7 @@ class Checkpointer:
         restored = restore_run(
             *(self._store, self._state, self._ranks, self._scanner, request),
             init_from=self._init_from,
+            cache=self._cache,
             rollback=rollback,
             writer=saver is not None,
             workload=os.environ.get(settings.WORKLOAD, "") if attachment.in_pod() else None,
@@ -211,8 +217,12 @@ class Checkpointer:
         cleanup.callback(termination.unwatch, self._registration)
         size = sum(adapter.size() for adapter in state.adapters.values())
         device = next((str(t.device) for t in plain_tensors(state) if t.is_cuda), "cpu")
-        self._ending.attachment = attachment.attach(store, size, device, ranks, self._timeout)
-        lane = self._ending.attachment.lane
+        cache = self._cache
+        folder = cache.claim(ranks.rank, cleanup) if cache else None
+        attached = attachment.attach(store, size, device, ranks, self._timeout, folder)
+        self._ending.attachment, lane = attached, attached.lane
+        if cache:
+            cache.begin(ranks.rank, lane.link.request.lanes)
         cleanup.callback(scanner.close)
         lane.before_resize = scanner.engines.unpin
         ranks.each(lambda: scanner.engines.prepare(state.adapters.values(), lane.memory))

@@ -55,7 +55,7 @@ class Saver:
         self.schedule.restart()
         ring.set_step(Word.STEP, restored.step)
         ring.set_step(Word.DURABLE_STEP, restored.step)
-        self.lane.link.tell(restored_step=restored.step)
+        self.lane.link.tell(restored_step=restored.step, restored_bytes=restored.read)
 
     def take_over(self) -> Pacer:
         """Become the store's writer, if this is not yet. Until then it has only looked."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.store.backends.interface import CutShort, Store
+from deltadeck.store.backends.interface import CutShort, Readable
 from deltadeck.store.format import extents
 from deltadeck.store.format.geometry import ID_BYTES, RANGE_BLOCKS
 from deltadeck.store.format.records import Shard
@@ -38,6 +38,8 @@ class Target(NamedTuple):
 
 
 class Loaded(NamedTuple):
+    digests: list[int]
+    """Of what each target now holds."""
     wrong: list[Shard]
     """The shards that do not have their digests."""
     size: int
@@ -45,7 +47,7 @@ class Loaded(NamedTuple):
 
 
 def load_shards(
-    store: Store,
+    store: Readable,
     targets: Sequence[Target],
     advance: Callable[[int], object] | None = None,
     threads: int | None = None,
@@ -66,7 +68,7 @@ def load_shards(
     np.add.at(digests, plan.jobs[:, k.SHARD], plan.jobs[:, k.DIGEST].astype(np.uint64))
     pairs = zip(targets, digests.tolist(), strict=True)
     wrong = [target.shard for target, digest in pairs if digest != target.shard.digest]
-    return Loaded(wrong, int(plan.sizes.sum()), plan.objects)
+    return Loaded(digests.tolist(), wrong, int(plan.sizes.sum()), plan.objects)
 
 
 class _Plan:
@@ -77,7 +79,7 @@ class _Plan:
     """
 
     def __init__(
-        self, store: Store, targets: Sequence[Target], advance: Callable[[int], object] | None
+        self, store: Readable, targets: Sequence[Target], advance: Callable[[int], object] | None
     ) -> None:
         self._store, self._advance = store, advance
         chunks = [chunk for target in targets for chunk in target.shard.chunks]

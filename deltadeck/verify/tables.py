@@ -23,7 +23,7 @@ from deltadeck.store.io import reader
 from deltadeck.store.io.sinks import ArraySink, Matrix
 from deltadeck.store.io.windows import windows
 from deltadeck.verify import digests, id_order
-from deltadeck.verify.shards import Loaded, Target, load_shards
+from deltadeck.verify.shards import Target, load_shards
 
 Advance = Callable[[int], object] | None
 
@@ -60,18 +60,15 @@ def read_tables(
             for shard in shards:
                 corner = address + shard.box.row * stride + shard.box.column
                 targets.append(Target(shard, corner, stride))
-    read_shards(store, targets, advance, threads or min(len(os.sched_getaffinity(0)), 8))
+    threads = threads or min(len(os.sched_getaffinity(0)), 8)
+    raise_if_any(store, load_shards(store, targets, advance, threads).wrong)
 
 
-def read_shards(
-    store: Store, targets: Sequence[Target], advance: Advance = None, threads: int | None = None
-) -> Loaded:
-    """Fill the targets and prove them."""
-    loaded = load_shards(store, targets, advance, threads)
-    for shard in loaded.wrong:
+def raise_if_any(store: Store, wrong: Sequence[Shard]) -> None:
+    """Say what is damaged in shards that, as they were read, did not have their digests."""
+    for shard in wrong:
         verify_shards(store, [shard])  # This names the damaged object.
         raise digests.mismatch(store, shard.name)
-    return loaded
 
 
 def proved_ranges(

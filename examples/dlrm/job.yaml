@@ -8,6 +8,8 @@ spec:
     uri: s3://my-bucket/dlrm
     credentialsSecret: s3-keys
   every: 5s
+  # A restarted trainer reads its state from the node, and not from the bucket.
+  cache: {size: 1Gi}
 ---
 # Gives rank 0 the name dlrm-0.dlrm, at which the ranks meet.
 apiVersion: v1

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from deltadeck import settings
 from deltadeck.errors import DeltaDeckError
+from deltadeck.mirror.node.copy import Place
 from deltadeck.staging import hosts
 from deltadeck.store.backends.uri import open_store
 from deltadeck.units import parse_size
@@ -31,7 +32,8 @@ log = logging.getLogger("deltadeck.sidecar")
 _TICK_SECONDS = 0.25
 _DRAIN_SECONDS = 900.0
 """How long a sidecar whose trainer is gone keeps trying a store that takes nothing."""
-_LAST_MERGE_SECONDS = 20.0
+_FINISHING_SECONDS = 20.0
+"""How long the node's copy and a last merge may take, once all is durable."""
 _THROTTLED_SECONDS = 10.0
 """How long a throttled request is repeated before the trainer is told. Uploads then try again."""
 
@@ -61,9 +63,9 @@ class _Sidecar:
             arena, listener = args.handles[0], socket.socket(fileno=args.handles[1])
         period = 30 if args.parent else 2
         self._watcher = Watcher(store, self._leads, period, lambda: self._lanes.directives.bound)
-        self._lanes = Lanes(
-            store, arena, parse_size(args.arena, "--arena"), self._watcher.ring_bell
-        )
+        size, folder = parse_size(args.arena, "--arena"), os.environ.get(settings.CACHE)
+        cache = Place.of(folder, shared=bool(self._pod)) if folder else None
+        self._lanes = Lanes(store, arena, size, self._watcher.ring_bell, cache)
         self._admission = Admission(store, bool(self._pod), os.environ.get(settings.PEER))
         self._merges = Merges(self._watcher, self._orphaned) if args.parent else None
         self._tend()
@@ -92,8 +94,10 @@ class _Sidecar:
         self._tend()
         if drained and self._leads():
             self._watcher.look()
+        deadline = time.monotonic() + (_FINISHING_SECONDS if drained else 0)
+        self._lanes.finish_copies(deadline - time.monotonic())
         if self._merges and self._leads():
-            self._merges.finish(_LAST_MERGE_SECONDS if drained else 0)
+            self._merges.finish(deadline - time.monotonic())
         return drained
 
     def _leads(self) -> bool:

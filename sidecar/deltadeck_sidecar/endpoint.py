@@ -29,6 +29,7 @@ _LANE_METRICS = (
     (GaugeMetricFamily, "pending_bytes", "Bytes in the arena that are not yet durable."),
     (CounterMetricFamily, "restores", "Trainers that resumed from a checkpoint."),
     (GaugeMetricFamily, "lane_failing", "1 while the rank cannot checkpoint."),
+    (GaugeMetricFamily, "cache_bytes", "What the rank's copy takes on the node's disk."),
 )
 
 
@@ -41,6 +42,11 @@ class _Metrics(Collector):
             kind(f"deltadeck_{name}", text, labels=["rank", "device"])
             for kind, name, text in _LANE_METRICS
         ]
+        restored = CounterMetricFamily(
+            "deltadeck_restored_bytes",
+            "Bytes that trainers read to resume, from the node's copy or from the store.",
+            labels=["rank", "device", "source"],
+        )
         for lane in self._lanes.statuses():
             uploader = self._lanes.uploaders[lane.lane]
             progress = self._lanes.tenants[lane.lane].progress
@@ -54,11 +60,14 @@ class _Metrics(Collector):
                 lane.pending_bytes,
                 self._lanes.restores.get(lane.lane, 0),
                 lane.error is not None,
+                uploader.keeper.size if uploader.keeper else None,
             )
+            for source, size in self._lanes.restored_bytes[lane.lane].copy().items():
+                restored.add_metric([str(lane.rank), lane.device, source], size)
             for family, value in zip(families, values, strict=True):
                 if value is not None:
                     family.add_metric([str(lane.rank), lane.device], float(value))
-        yield from families
+        yield from (*families, restored)
         store = self._watcher.status
         if store.last_step is not None:
             yield GaugeMetricFamily("deltadeck_model_bytes", "The state's size.", store.model_bytes)

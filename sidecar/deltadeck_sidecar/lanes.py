@@ -5,12 +5,14 @@ import os
 import socket
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from deltadeck.errors import StagingError
+from deltadeck.mirror.node.copy import Place
 from deltadeck.reports import Directives, LaneStatus, StopReport
 from deltadeck.staging import arena, protocol
 from deltadeck.staging.arena import PAGE, Ring, Word
@@ -18,6 +20,7 @@ from deltadeck.staging.protocol import Attach, Grant, Progress, Report
 from deltadeck.store.backends.interface import Store
 from deltadeck.units import format_size
 from deltadeck_sidecar.budget import UploadBudget
+from deltadeck_sidecar.keeper import Keeper
 from deltadeck_sidecar.uploader import Uploader
 
 _LANES, _GRANTS = range(2)
@@ -39,7 +42,14 @@ class Tenant:
 
 
 class Lanes:
-    def __init__(self, store: Store, handle: int, size: int, on_commit: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        handle: int,
+        size: int,
+        on_commit: Callable[[], None],
+        cache: Place | None = None,
+    ) -> None:
         try:
             # Up front, so that the pages are charged to us, and a shortage is not a later SIGBUS.
             os.posix_fallocate(handle, 0, size)
@@ -52,7 +62,9 @@ class Lanes:
         self.tenants: dict[int, Tenant] = {}
         self.uploaders: list[Uploader] = []
         self.restores: dict[int, int] = {}
-        self._store, self._on_commit = store, on_commit
+        self.restored_bytes: dict[int, Counter[str]] = defaultdict(Counter)
+        """For each lane, what its restores have read from the "cache" and from the "store"."""
+        self._store, self._on_commit, self._cache = store, on_commit, cache
         self._allocated, self._budget = size, UploadBudget()
         # A trainer's child gets a longer file, into which the trainer lets its lane grow.
         self._memory = memoryview(mmap.mmap(handle, os.fstat(handle).st_size))
@@ -63,6 +75,12 @@ class Lanes:
 
     def pending(self) -> int:
         return sum(uploader.ring.pending for uploader in self.uploaders)
+
+    def finish_copies(self, timeout: float) -> None:
+        """Let the node's copies catch up, for this long at most."""
+        deadline = time.monotonic() + timeout
+        for keeper in filter(None, (uploader.keeper for uploader in self.uploaders)):
+            keeper.close(deadline)
 
     def attached(self) -> bool:
         return any(map(self._holder, self.tenants.copy()))
@@ -119,6 +137,8 @@ class Lanes:
             first = tenant.progress.restored_step is None and tenant.request.generation is None
             if first and progress.restored_step:
                 self.restores[lane] = self.restores.get(lane, 0) + 1
+            for source, size in progress.restored_bytes.items() if first else ():
+                self.restored_bytes[lane][source] += size
             tenant.progress = progress
             self.uploaders[lane].wake()
 
@@ -198,6 +218,7 @@ class Lanes:
                 Ring(self._memory[PAGE + lane * size :][:size]),
                 self._budget,
                 partial(self._report, lane),
+                self._cache and Keeper(self._cache, self._store, lanes),
             )
             for lane in range(lanes)
         ]

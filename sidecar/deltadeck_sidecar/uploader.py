@@ -20,6 +20,7 @@ from deltadeck.store.catalog.commits import CommitEncoder
 from deltadeck.store.format import extents, records
 from deltadeck_sidecar import nans
 from deltadeck_sidecar.budget import UploadBudget
+from deltadeck_sidecar.keeper import Keeper
 
 log = logging.getLogger("deltadeck.sidecar")
 
@@ -32,10 +33,15 @@ class Uploader:
     """Each lane has its own threads, so a busy one does not hold up the others."""
 
     def __init__(
-        self, store: Store, ring: Ring, budget: UploadBudget, on_change: Callable[[bool], None]
+        self,
+        store: Store,
+        ring: Ring,
+        budget: UploadBudget,
+        on_change: Callable[[bool], None],
+        keeper: Keeper | None = None,
     ) -> None:
         """`on_change` is called after each slot or failure, with whether it was a commit."""
-        self.ring = ring
+        self.ring, self.keeper = ring, keeper
         self._store, self._budget, self._on_change = store, budget, on_change
         self._errors: dict[int, str] = {}
         self._values = nans.ValueWatch(store)
@@ -62,6 +68,8 @@ class Uploader:
         self._closed = True
         self._wakeup.set()
         self._thread.join()
+        if self.keeper:
+            self.keeper.close()
 
     def _run(self) -> None:
         words = self.ring.words
@@ -100,6 +108,8 @@ class Uploader:
             extents.seal(
                 note.key, slot.payload, chunk.offset, chunk.count, chunk.width, chunk.sparse
             )
+        if self.keeper:
+            self.keeper.add_part(note, slot.payload, lambda: self.ring.words[Word.TAIL] < slot.end)
         bad_chunks = nans.scan(note, slot.payload)
         self._persist(slot, self._put, note.key, slot.payload)
         self.written_bytes += len(slot.payload)
@@ -131,6 +141,8 @@ class Uploader:
             # In the arena and before the slot is freed, so no wait can mistake this for success.
             self.ring.words[Word.SUPERSEDED] = 1
             return
+        if self.keeper:
+            self.keeper.add_commit(note, record)
         self.ring.words[Word.METADATA_BYTES] += size
         self.ring.words[Word.LAST_METADATA_BYTES] = size
         self.durable = note, time.time()

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.faults.copies import copy_drill
 from tests.faults.crashes import crash_drill
 from tests.faults.endings import endings_drill
 from tests.faults.operations import WORK, commit_drill, operation_drill
@@ -29,3 +30,7 @@ def test_a_sidecar_killed_at_any_operation_of_a_commit_finishes_it_on_restart(s3
 @pytest.mark.parametrize("work", WORK)
 def test_a_failure_at_any_store_operation_harms_no_checkpoint(sample, tmp_path, work):
     assert operation_drill(sample, tmp_path, work, stride=9 if work == "merge" else 3).total() >= 2
+
+
+def test_no_harm_to_the_nodes_copy_makes_a_restore_wrong(folder_uri, tmp_path):
+    assert len(copy_drill(folder_uri, tmp_path, seed=1, lives=6)) == 6

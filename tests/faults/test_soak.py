@@ -16,6 +16,7 @@ import pytest
 
 from tests.faults import fuzz
 from tests.faults import proxy as faults
+from tests.faults.copies import copy_drill
 from tests.faults.crashes import crash_drill
 from tests.faults.damage import damage_drill
 from tests.faults.endings import ENDINGS, endings_drill
@@ -31,6 +32,7 @@ KINDS = {
     "SIGKILL of the sidecar at a request of a commit": r"SIGKILL of sidecar (before|after) .+",
     "SIGKILL at a random moment": r"SIGKILL of (.+)",
     "Failure before or after a store operation": r"failure .+ of a (.+)",
+    "Harm to the node's copy": r"copy (.+)",
     "Damage": r"(flipped bit|cut object|missing object)",
     "Crafted record": r"crafted record, (.+)",
     "Outage": r"store (.+)",
@@ -55,6 +57,7 @@ def random_drills(folder, s3, proxy, samples, seeds, on_s3):
     yield crash_drill(f"{second}/pod", next(seeds), kills=15, in_pod=True)
     yield crash_drill(f"{first}/child", next(seeds), kills=5, in_pod=False)
     yield crash_drill(f"{folder}/large", next(seeds), kills=3, in_pod=True, rows=LARGE)
+    yield copy_drill(f"{first}/copy", f"{folder}/cache", next(seeds), lives=24)
     yield damage_drill(samples[0], f"{first}/damage", next(seeds), harms_each=1)
     yield weather_drill(f"{s3}/weather", proxy, next(seeds), count=60)
     crafted = Process(fuzz.fuzz_records, *samples, f"{folder}/fuzz", next(seeds), 150).result()

@@ -162,3 +162,37 @@ def test_a_jobs_budget_is_taken_over_only_when_it_has_no_rules_of_its_own(spec, 
     assert admitted["podReplacementPolicy"] == "Failed"
     assert (admitted["backoffLimit"] > spec["backoffLimit"]) is ours
     assert (names.BUDGET in Pod(admitted["template"]).annotations) is ours
+
+
+def test_a_sized_cache_is_an_empty_dir_that_the_pod_asks_for():
+    target = resource(cache={"size": "8Gi"})
+    once = admit(new_pod(), target)
+    pod = Pod(once)
+    assert named(pod.spec["volumes"], "deltadeck-cache")["emptyDir"] == {"sizeLimit": "8Gi"}
+    for container in (pod.trainer, pod.sidecar):
+        mount = named(container["volumeMounts"], "deltadeck-cache")
+        assert env(container)["DELTADECK_CACHE"] == mount["mountPath"]
+        assert env(container)["DELTADECK_CACHE_SIZE"] == str(8 << 30)
+    assert pod.sidecar["resources"]["requests"]["ephemeral-storage"] == "8192Mi"
+    assert "ephemeral-storage" not in pod.sidecar["resources"]["limits"]
+    assert admit(once, target) == once
+
+    trainer = {"name": "trainer", "resources": {"limits": {"ephemeral-storage": "1Gi"}}}
+    limited = Pod(admit(new_pod(containers=[trainer]), target))
+    assert limited.sidecar["resources"]["limits"]["ephemeral-storage"] == "8192Mi"
+
+
+def test_a_cache_in_the_pods_own_volume_keeps_within_it():
+    target = resource(cache={"volume": "ssd"})
+    memory = {"name": "ssd", "emptyDir": {"medium": "Memory", "sizeLimit": "1Gi"}}
+    pod = Pod(admit(new_pod(volumes=[memory]), target))
+    assert named(pod.sidecar["volumeMounts"], "ssd")["mountPath"] == "/deltadeck/cache"
+    assert env(pod.sidecar)["DELTADECK_CACHE_SIZE"] == str(1 << 30)
+    assert pod.sidecar["resources"]["limits"]["memory"] == f"{256 + 512 + 1024}Mi"
+
+    claim = {"name": "ssd", "persistentVolumeClaim": {"claimName": "local"}}
+    assert "DELTADECK_CACHE_SIZE" not in env(Pod(admit(new_pod(volumes=[claim]), target)).sidecar)
+    with pytest.raises(ConfigError, match='volume "ssd", which the pod does not have'):
+        admit(new_pod(), target)
+    with pytest.raises(ConfigError, match="give it a sizeLimit"):
+        admit(new_pod(volumes=[{"name": "ssd", "emptyDir": {"medium": "Memory"}}]), target)

@@ -427,6 +427,31 @@ spec:
                   rule: '!has(self.arena) || !isQuantity(self.arena) || !quantity(self.arena).isLessThan(quantity(''32Mi''))'
                 default: {}
                 description: The injected container. Changes reach new pods only.
+              cache:
+                properties:
+                  size:
+                    maxLength: 16
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a size, as "512Mi" or "4Gi"
+                      rule: self.matches(r'^[1-9][0-9]*(\.[0-9]+)?[MGT]i?$')
+                    description: 'The most that each pod''s copy takes: give twice the state that the
+                      pod holds. Without `volume`, the pod gets an `emptyDir` of this size, and asks for
+                      that much of the node''s disk.'
+                  volume:
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write a name of lower-case letters, digits and dashes
+                      rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$')
+                    description: One of the pod's own volumes, such as a local SSD's, to keep the copy
+                      in.
+                type: object
+                x-kubernetes-validations:
+                - message: set size or volume
+                  rule: has(self.size) || has(self.volume)
+                description: Keeps a copy of each pod's state on its node, from which a restarted trainer
+                  reads instead of the store. Changes reach new pods only.
               merge:
                 properties:
                   resources:

@@ -1,5 +1,6 @@
 """The system calls by which a folder store moves bytes without copying them."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -17,6 +18,9 @@ _DIRECT_BYTES = 256 << 10
 """A smaller object is as quick through the page cache, where its next reader then finds it."""
 _MOST_BUFFERS = 1024
 _LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_PUNCH_HOLE = 3
+_fallocate = ctypes.CDLL(None).fallocate
+_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 def write(file: FileIO, data: Bytes) -> None:
@@ -25,8 +29,20 @@ def write(file: FileIO, data: Bytes) -> None:
     with memoryview(data) as view:
         if len(view) >= _DIRECT_BYTES:
             _write_directly(file, view, len(view) // _BLOCK * _BLOCK)
-        while (done := file.tell() - start) < len(view):
-            file.write(view[done:])
+        write_buffered(file, view[file.tell() - start :])
+
+
+def write_buffered(file: FileIO, data: Bytes) -> None:
+    """Write all of `data` at the file's position, through the page cache."""
+    with memoryview(data) as view:
+        done = 0
+        while done < len(view):
+            done += file.write(view[done:])
+
+
+def punch_hole(file: FileIO, offset: int, size: int) -> None:
+    """Give some of a file's room back, if the file system can. Those bytes then read as zeros."""
+    _fallocate(file.fileno(), _PUNCH_HOLE, offset, size)
 
 
 def write_durably(file: FileIO, data: Bytes) -> None:

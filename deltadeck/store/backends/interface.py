@@ -41,12 +41,26 @@ class TooLarge(_DamagedObject):
         super().__init__(f"{uri}/{key} has {size:,} bytes; the limit is {limit:,}")
 
 
-class Store(Protocol):
-    """Objects under keys of the form `folder/name`. Failures are raised as `StoreError`."""
+class Readable(Protocol):
+    """As much of a store as reading rows takes."""
 
     uri: str
     readers: int
     """How many reads at once keep this kind of store busy."""
+
+    def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
+        """Fill the buffers, in order, with the bytes from `offset` on."""
+
+    def map(self, key: str) -> memoryview | None:
+        """Map a whole object read-only, or return None if this store has to be `read`.
+
+        The mapping ends with the last view of it, and outlives the object's deletion.
+        """
+        return None
+
+
+class Store(Readable, Protocol):
+    """Objects under keys of the form `folder/name`. Failures are raised as `StoreError`."""
 
     def prepare(self) -> None:
         """Make the place ready for writing. Nothing else creates it."""
@@ -59,16 +73,6 @@ class Store(Protocol):
 
     def get(self, key: str, limit: int) -> bytes:
         """Return a whole object. One of more than `limit` bytes is damaged."""
-
-    def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
-        """Fill the buffers, in order, with the bytes from `offset` on."""
-
-    def map(self, key: str) -> memoryview | None:
-        """Map a whole object read-only, or return None if this store has to be `read`.
-
-        The mapping ends with the last view of it, and outlives the object's deletion.
-        """
-        return None
 
     def exists(self, key: str) -> bool: ...
 

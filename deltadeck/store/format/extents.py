@@ -5,6 +5,8 @@ Checksums live in the object and not in the commit, so that the sidecar can comp
 training path and still remember nothing.
 """
 
+from collections.abc import Iterator
+
 import xxhash
 
 from deltadeck.store.backends.interface import Bytes
@@ -33,7 +35,21 @@ def trailer(key: str, offset: int, payload: Bytes) -> bytes:
 
 def seal(key: str, data: memoryview, offset: int, count: int, width: int, sparse: bool) -> None:
     """Write the trailers of a chunk whose rows and ids are in place."""
+    for place, content in _trailers(key, data, offset, count, width, sparse):
+        data[place] = content
+
+
+def is_sealed(
+    key: str, data: memoryview, offset: int, count: int, width: int, sparse: bool
+) -> bool:
+    trailers = _trailers(key, data, offset, count, width, sparse)
+    return all(data[place] == content for place, content in trailers)
+
+
+def _trailers(
+    key: str, data: memoryview, offset: int, count: int, width: int, sparse: bool
+) -> Iterator[tuple[slice, bytes]]:
     for size in (count * width, count * ID_BYTES)[: 1 + sparse]:
         end = offset + extent_size(size)
-        data[offset + size : end] = trailer(key, offset, data[offset : offset + size])
+        yield slice(offset + size, end), trailer(key, offset, data[offset : offset + size])
         offset = end

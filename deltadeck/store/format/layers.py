@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 from deltadeck.errors import Damaged
 from deltadeck.store.format import keys
 from deltadeck.store.format.geometry import BLOCK_BYTES, DTYPES, RANGE_BLOCKS, Box, whole_box
+from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
 
 
@@ -107,6 +108,11 @@ def deltas(shard: Shard) -> list[list[Chunk]]:
     """The shard's delta layers, oldest first: its sparse chunks, grouped by checkpoint."""
     sparse = (chunk for chunk in shard.chunks if chunk.sparse)
     return [list(layer) for _, layer in groupby(sparse, lambda c: keys.point_of(c.object))]
+
+
+def chunks_since(shard: Shard, point: Point) -> list[Chunk]:
+    """The chunks that were written, or folded, after a checkpoint."""
+    return [chunk for chunk in shard.chunks if keys.point_of(chunk.object) > point]
 
 
 def stored_size(box: Box, chunks: Iterable[Chunk]) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deltadeck.errors import Damaged
-from deltadeck.store.backends.interface import Store
+from deltadeck.store.backends.interface import Readable
 from deltadeck.store.format import extents
 from deltadeck.store.format.geometry import ID_BYTES, Box
 from deltadeck.store.format.records import Chunk, Shard
@@ -71,7 +71,7 @@ class _Batch:
 
 
 def read(
-    store: Store,
+    store: Readable,
     requests: Sequence[Request],
     advance: Callable[[int], object] | None = None,
     threads: int | None = None,
@@ -102,7 +102,7 @@ def read(
         pool.shutdown(cancel_futures=True)
 
 
-def read_ids(store: Store, box: Box, chunk: Chunk) -> NDArray[np.int64]:
+def read_ids(store: Readable, box: Box, chunk: Chunk) -> NDArray[np.int64]:
     """Which of the shard's rows a sparse chunk holds. The rows themselves are not read."""
     offset = chunk.offset + extents.extent_size(chunk.count * box.width)
     extent = memoryview(bytearray(extents.extent_size(chunk.count * ID_BYTES)))
@@ -152,7 +152,7 @@ def _place(piece: _Piece) -> memoryview | None:
 
 
 def _fetch(
-    store: Store, batch: _Batch, scratch: memoryview
+    store: Readable, batch: _Batch, scratch: memoryview
 ) -> list[tuple[_Piece, Matrix, NDArray[np.int64] | None]]:
     """Read and check a batch. Returns the pieces that did not land in their sinks."""
     buffers, filled = [], 0
@@ -177,7 +177,7 @@ def _fetch(
     return fetched
 
 
-def _ids(store: Store, chunk: Chunk, offset: int, extent: memoryview) -> NDArray[np.int64]:
+def _ids(store: Readable, chunk: Chunk, offset: int, extent: memoryview) -> NDArray[np.int64]:
     size = chunk.count * ID_BYTES
     _verify(store, chunk.object, offset, extent[:size], extent[size:])
     ids = np.frombuffer(extent[:size], "<u4").astype(np.int64) + chunk.start
@@ -186,7 +186,9 @@ def _ids(store: Store, chunk: Chunk, offset: int, extent: memoryview) -> NDArray
     return ids
 
 
-def _verify(store: Store, key: str, offset: int, payload: memoryview, trailer: memoryview) -> None:
+def _verify(
+    store: Readable, key: str, offset: int, payload: memoryview, trailer: memoryview
+) -> None:
     if extents.trailer(key, offset, payload) != trailer:
         raise Damaged(f"{store.uri}/{key} fails its checksum at byte {offset:,}")
 

@@ -18,6 +18,7 @@ from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.process import collector_paused
 from deltadeck.train.restore.adapting.warming import warm_start
+from deltadeck.train.restore.cache import Cache
 from deltadeck.train.restore.choosing import Choose, Chosen, read_chosen
 from deltadeck.train.restore.resuming import Terms, exclusions, resume
 from deltadeck.train.restore.source import Choice
@@ -55,6 +56,8 @@ class Restored(NamedTuple):
     """The workload and step of a rollback in a pod, for the next timeline to record."""
     head: Point | None
     """The newest checkpoint that the restore saw in the run's own store."""
+    read: dict[str, int]
+    """The bytes that were read from the "cache" and from the "store"."""
 
 
 class _Rollback(NamedTuple):
@@ -73,6 +76,7 @@ def restore_run(
     init_from: Uri | WarmStart | None,
     writer: bool,
     workload: str | None,
+    cache: Cache | None = None,
     rollback: tuple[str, int] | None = None,
 ) -> Restored:
     """Restore on all ranks. After any error the state may be partly overwritten.
@@ -81,7 +85,7 @@ def restore_run(
     resource asks for.
     """
     started, first = time.perf_counter(), writer and not state.restored
-    terms = Terms(request.exclude, request.options, writer, first, own=True)
+    terms = Terms(request.exclude, request.options, writer, first, own=True, cache=cache)
     # A step names one of `init_from`'s, unless that is a WarmStart with a step of its own.
     has_step = isinstance(init_from, WarmStart) and init_from.step is not None
     names_origin = init_from and not has_step
@@ -93,6 +97,7 @@ def restore_run(
         record = (f"{workload}@{step}", 0) if isinstance(step, str) else (workload, step)
         wishes.append(own_wish := _Rollback(record, step))
     making: list[tuple[str, int] | None] = [None]
+    read: dict[str, int] = {}
 
     def choose(catalog: Catalog) -> Choice | None:
         making[0] = None
@@ -111,26 +116,31 @@ def restore_run(
         )
         if done:
             filled, seconds = done.result, time.perf_counter() - started
+            read.update(cache=filled.cached, store=filled.size - filled.cached)
+            cached, stored = map(format_size, read.values())
+            sources = f"{cached} from the node's copy and {stored} from the store"
+            merged = f"{filled.merged_objects} of {filled.objects} objects written by merges"
             log.info(
-                "resumed at step %d from %s (read %s in %.2f s; %d of %d objects written by"
-                " merges)",
+                "resumed at step %d from %s (read %s in %.2f s; %s)",
                 *(done.checkpoint.step, origin.uri, format_size(filled.size), seconds),
-                *(filled.merged_objects, filled.objects),
+                sources if terms.cache else merged,
             )
         return done
 
     scanner.shards.clear()
-    restored = Restored(0, None, own_wish and own_wish.record, None)
+    restored = Restored(0, None, own_wish and own_wish.record, None, read)
     if done := resume_from(store, choose, terms):
         made = ranks.lead(lambda: making[0]) if first else None
-        restored = Restored(done.checkpoint.step, done.checkpoint.point, made, done.head)
+        restored = Restored(done.checkpoint.step, done.checkpoint.point, made, done.head, read)
     elif step and not names_origin:
         raise NoCheckpoint(f"{store.uri} holds no checkpoint, so none of step {step}")
     elif isinstance(init_from, WarmStart):
         _start_warm(init_from, state, ranks, scanner, request)
     elif init_from:
         origin = ranks.each(lambda: open_store(init_from))
-        done = resume_from(origin, lambda c: Choice.of(c, request.step), terms._replace(own=False))
+        done = resume_from(
+            origin, lambda c: Choice.of(c, request.step), terms._replace(own=False, cache=None)
+        )
         restored = restored._replace(step=done.checkpoint.step if done else 0)
     else:
         log.info("%s holds no checkpoint; starting at step 0", store.uri)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import advice, proof
 from deltadeck.train.restore.adapting.moves import Moves
+from deltadeck.train.restore.cache import Cache
 from deltadeck.train.restore.matching import Match, peek
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.tensor_reader import Filled, Read, fill, scan_unproved
@@ -66,7 +68,11 @@ class Restorer:
         return names
 
     def run(
-        self, adapters: Mapping[str, Adapter], scanner: DirtyScanner, optional: Collection[str] = ()
+        self,
+        adapters: Mapping[str, Adapter],
+        scanner: DirtyScanner,
+        optional: Collection[str] = (),
+        cache: Cache | None = None,
     ) -> Filled:
         """Restore, and leave `scanner` with the fingerprints of what was restored.
 
@@ -79,7 +85,12 @@ class Restorer:
         fallbacks = ranks.each(lambda: {name: copy.deepcopy(adapters[name].save()) for name in own})
         work = [read for reads in match.reads.values() for read in reads if not read.piece.tied_to]
         moved = moves.run(scanner)
-        filled = ranks.each(lambda: fill(self._store, work, scanner, ranks.rank == 0))
+
+        def read() -> Filled:
+            with cache.open(self._store, self._source.point) if cache else nullcontext() as copies:
+                return fill(self._store, work, scanner, ranks.rank == 0, copies)
+
+        filled = ranks.each(read)
 
         def load() -> list[Read]:
             self._load(adapters, match, moves, fallbacks)

@@ -10,6 +10,7 @@ from deltadeck.store.format import nodes
 from deltadeck.store.format.nodes import RNG
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
+from deltadeck.train.restore.cache import Cache
 from deltadeck.train.restore.restorer import Restorer
 from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.tensor_reader import Filled
@@ -30,6 +31,7 @@ class Terms(NamedTuple):
     """Whether this is a writer's first restore."""
     own: bool
     """Whether the checkpoint is in the run's own store."""
+    cache: Cache | None
 
 
 def resume(
@@ -47,7 +49,7 @@ def resume(
     if terms.first and terms.options is None:
         ranks.each(lambda: _refuse(store, changes))
 
-    filled = restorer.run(adapters, scanner, optional=repeated & adapters.keys())
+    filled = restorer.run(adapters, scanner, optional=repeated & adapters.keys(), cache=terms.cache)
 
     remembered = memory.options if memory else {}
     if terms.options == "program":

@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 class Source:
     def __init__(self, choice: Choice, rank: int | None, store: Store | None = None) -> None:
         """With no `rank`, only what all ranks agree on can be had."""
-        self.step, self.rank = choice.checkpoint.step, rank
+        self.step, self.point, self.rank = choice.checkpoint.step, choice.checkpoint.point, rank
         self._manifest = choice.manifest
         if store:
             self._manifest.use(store)

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import psutil
 import torch
+from more_itertools import constrained_batches
 
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import Span
 from deltadeck.fingerprint.hash import MASK
 from deltadeck.fingerprint.tracker import RowFingerprints
+from deltadeck.mirror.node.copy import TROUBLE
+from deltadeck.mirror.node.reading import CopyReader
 from deltadeck.progress import byte_progress
-from deltadeck.store.backends.interface import Store
+from deltadeck.store.backends.interface import Readable, Store
 from deltadeck.store.format import keys, layers
 from deltadeck.store.format.records import Shard
 from deltadeck.store.io import pages, reader
@@ -24,8 +28,10 @@ from deltadeck.train.restore.advice import Form
 from deltadeck.train.restore.device_sink import DeviceSink
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, as_array, bytes_of, row_stride
 from deltadeck.units import format_size
-from deltadeck.verify.shards import Target
-from deltadeck.verify.tables import read_shards
+from deltadeck.verify.shards import Target, load_shards
+from deltadeck.verify.tables import Advance, raise_if_any
+
+_GROUP_BYTES = 512 << 20
 
 
 class Read(NamedTuple):
@@ -34,13 +40,19 @@ class Read(NamedTuple):
     piece: Piece
     shards: list[Shard]
 
+    @property
+    def is_one_shard(self) -> bool:
+        return len(self.shards) == 1 and self.shards[0].box == self.piece.box
+
 
 class Filled(NamedTuple):
     size: int
+    cached: int
+    """The part of `size` that came from the node's copies."""
     objects: int
     merged_objects: int
     proved: dict[RowFingerprints, int]
-    """The trackers that reading has filled in and proved, each with its tensor's address."""
+    """The trackers that reading has filled in, each with its tensor's address."""
 
 
 class MemoryBudget:
@@ -66,43 +78,108 @@ class MemoryBudget:
             raise StateError(f"cannot allocate {name}: {error}") from error
 
 
-def fill(store: Store, reads: Sequence[Read], scanner: DirtyScanner, show: bool) -> Filled:
-    """Read the pieces. `scanner` then tracks them, but has seen only those that are `proved`."""
+def fill(
+    store: Store,
+    reads: Sequence[Read],
+    scanner: DirtyScanner,
+    show: bool,
+    copies: CopyReader | None = None,
+) -> Filled:
+    """Read the pieces, from the node's copies where those prove right. `scanner` tracks them."""
     scanner.track([read.piece for read in reads])
-    targets: list[Target] = []
-    proved, rest = {}, []
-    for read in reads:
+    for read in (read for read in reads if not read.is_one_shard):
         piece, shards = read
-        same = len(shards) == 1 and shards[0].box == piece.box
-        if not same and sum(s.box.overlap(piece.box).size for s in shards) != piece.box.size:
+        if sum(s.box.overlap(piece.box).size for s in shards) != piece.box.size:
             raise StateError(f"the checkpoint lacks some rows of {piece.name} that this rank holds")
-        if piece.box.size:
-            state = scanner.shards[piece.name, piece.box]
+    reads = [read for read in reads if read.piece.box.size]
+
+    def total() -> int:
+        return sum(layers.stored_size(s.box, s.chunks) for read in reads for s in read.shards)
+
+    with byte_progress("restoring", total, show) as advance:
+        pieces = _PieceReader(scanner, advance)
+        cached, todo = _read_copies(copies, reads, pieces) if copies else (0, reads)
+        own = [read.shards[0] for read in todo if read.is_one_shard]
+        overlay = copies and copies.filling(own)
+        raise_if_any(store, pieces.read(overlay or store, todo))
+        if copies and overlay and todo:
+            copies.keep(own, overlay)
+    # What was hashed for one tensor may have been overwritten for another.
+    scanned = {} if _overlap([read.piece for read in reads]) else pieces.scanned
+    objects = pieces.objects
+    return Filled(pieces.size, cached, len(objects), sum(map(keys.is_merged, objects)), scanned)
+
+
+def _read_copies(
+    copies: CopyReader, reads: Sequence[Read], pieces: "_PieceReader"
+) -> tuple[int, list[Read]]:
+    """Returns the bytes that the copies gave, and the reads that are left for the store."""
+    whole = [read for read in reads if read.is_one_shard]
+    guesses, overlay = copies.guesses([read.shards[0] for read in whole])
+    tried, right = [Read(whole[n].piece, [shard]) for n, shard in guesses.items()], []
+    with suppress(*TROUBLE):
+        pieces.read(overlay, tried)
+        right = [shard for piece, (shard,) in tried if pieces.digest(piece) == shard.digest]
+    copies.keep(right, overlay)
+    done = {(shard.name, shard.box) for shard in right}
+    left = [read for read in reads if (read.piece.name, read.piece.box) not in done]
+    return sum(map(overlay.local_size, right)), left
+
+
+class _PieceReader:
+    """Reads pieces, and gives their trackers the fingerprints of what was read."""
+
+    def __init__(self, scanner: DirtyScanner, advance: Advance) -> None:
+        self._scanner, self._advance = scanner, advance
+        self.digest = scanner.digest
+        self.scanned: dict[RowFingerprints, int] = {}
+        self.size, self.objects = 0, set[str]()
+
+    def read(self, store: Readable, reads: Sequence[Read]) -> list[Shard]:
+        """Returns the shards that are known by now not to have their digests."""
+        targets: list[Target] = []
+        direct, rest = [], []
+        for read in reads:
+            state = self._scanner.shards[read.piece.name, read.piece.box]
+            self.scanned[state.tracker] = read.piece.tensor.data_ptr()
             if own := _targets(read, state):
                 targets += own
-                proved[state.tracker] = piece.tensor.data_ptr()
-                state.tracker.digest = sum(shard.digest for shard in shards) & MASK
+                direct.append((state.tracker, len(own)))
             else:
                 rest.append(read)
-    with sinks_of([read.piece for read in rest]) as sinks:
-        requests = [
-            request
-            for read, sink in zip(rest, sinks, strict=True)
-            for request in reader.requests_for(read.shards, sink)
-        ]
-        size = sum(layers.stored_size(request.box, request.chunks) for request in requests)
+        self._read_through_sinks(store, rest)
+        loaded = load_shards(store, targets, self._advance, torch.get_num_threads())
+        digests = iter(loaded.digests)
+        for tracker, count in direct:
+            tracker.digest = sum(islice(digests, count)) & MASK
+        self.size += loaded.size
+        self.objects.update(loaded.objects)
+        return loaded.wrong
 
-        def total() -> int:
-            return size + sum(layers.stored_size(t.shard.box, t.shard.chunks) for t in targets)
+    def _read_through_sinks(self, store: Readable, reads: list[Read]) -> None:
+        """While one group of pieces is read and uploaded, the one before it is hashed."""
+        arrived: Sequence[Read] = ()
+        groups = constrained_batches(reads, _GROUP_BYTES, None, lambda r: r.piece.box.size, False)
+        for group in groups:
+            with sinks_of([read.piece for read in group]) as sinks, ThreadPoolExecutor(1) as thread:
+                pairs = zip(group, sinks, strict=True)
+                requests = [
+                    r for read, sink in pairs for r in reader.requests_for(read.shards, sink)
+                ]
+                reading = thread.submit(reader.read, store, requests, self._advance)
+                self._scan(arrived)
+                reading.result()
+            arrived = group
+            self.size += sum(layers.stored_size(box, chunks) for box, chunks, _ in requests)
+            self.objects.update(chunk.object for request in requests for chunk in request.chunks)
+        self._scan(arrived)
 
-        with byte_progress("restoring", total, show) as advance:
-            reader.read(store, requests, advance)
-            loaded = read_shards(store, targets, advance, torch.get_num_threads())
-    objects = {chunk.object for request in requests for chunk in request.chunks}
-    objects.update(loaded.objects)
-    if _overlap([read.piece for read in reads if read.piece.box.size]):
-        proved.clear()  # What was hashed for one tensor may have been overwritten for another.
-    return Filled(size + loaded.size, len(objects), sum(map(keys.is_merged, objects)), proved)
+    def _scan(self, reads: Sequence[Read]) -> None:
+        states = [self._scanner.shards[piece.name, piece.box] for piece, _ in reads]
+        for state in states:
+            state.rows.matrix = None  # It may be a copy of the tensor as that was before.
+        if states:
+            self._scanner.refresh(states)
 
 
 def scan_unproved(scanner: DirtyScanner, pieces: list[Piece], filled: Filled | None) -> None:

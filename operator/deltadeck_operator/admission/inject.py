@@ -12,6 +12,7 @@ from deltadeck_operator.api.observed import Policies
 from deltadeck_operator.api.pods import Pod, named
 from deltadeck_operator.api.resource import Resource
 from deltadeck_operator.specs.access import Access, locate, put, store_access, variables
+from deltadeck_operator.specs.cache import cache_access
 from deltadeck_operator.specs.containers import Image
 from deltadeck_operator.specs.sidecar import STAGING, add_sidecar, gpus_of, sidecar_port
 
@@ -113,7 +114,9 @@ def _connect(
         values[_TORCHRUN_GRACE] = str(spec["terminationGracePeriodSeconds"])
     uid = {"fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.uid"}}
     access.env += [*variables(values), {"name": settings.POD, "valueFrom": uid}]
-    access.mounts.append(STAGING)
+    cache = cache_access(resource, spec.get("volumes", []))
+    access.env += cache.env
+    access.mounts += [STAGING, *cache.mounts]
     # The sidecar has the trainer save. SIGTERM waits for that, since it may end a wrapper, and the
     # container with it.
     hold = {"httpGet": {"path": "/detached", "port": port}}

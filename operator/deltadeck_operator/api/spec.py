@@ -89,6 +89,18 @@ class Sidecar(Model):
     works out."""
 
 
+class Cache(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(("has(self.size) || has(self.volume)", "set size or volume"))
+    )
+
+    size: Size | None = None
+    """The most that each pod's copy takes: give twice the state that the pod holds. Without
+    `volume`, the pod gets an `emptyDir` of this size, and asks for that much of the node's disk."""
+    volume: Name | None = None
+    """One of the pod's own volumes, such as a local SSD's, to keep the copy in."""
+
+
 class Merge(PodSettings):
     bound: float | None = Field(default=None, gt=1)
     """How many model sizes a restore may read after a merge. The merge's default is 1.5."""
@@ -174,6 +186,9 @@ class Spec(Model):
     """How failed pods are healed."""
     sidecar: Sidecar = Sidecar()
     """The injected container. Changes reach new pods only."""
+    cache: Cache | None = None
+    """Keeps a copy of each pod's state on its node, from which a restarted trainer reads instead
+    of the store. Changes reach new pods only."""
     merge: Merge = Merge()
     """The Jobs that fold deltas and collect garbage."""
     serving: Serving | None = None

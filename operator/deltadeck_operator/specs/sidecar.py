@@ -13,8 +13,9 @@ from deltadeck_operator.api.observed import Policies
 from deltadeck_operator.api.pods import dig, named
 from deltadeck_operator.api.resource import Resource
 from deltadeck_operator.specs.access import Access, put, store_access, trainers_access, variables
+from deltadeck_operator.specs.cache import cache_access, cache_needs
 from deltadeck_operator.specs.containers import Image, has_seccomp, our_container, user_of
-from deltadeck_operator.specs.sizing import MIB, Wanted, memory_share, sized
+from deltadeck_operator.specs.sizing import DISK, MIB, Wanted, memory_share, sized
 
 STAGING = {"name": "deltadeck-staging", "mountPath": "/deltadeck/staging"}
 _DIRECTIVES = {"name": "deltadeck-directives", "mountPath": "/deltadeck/directives"}
@@ -85,7 +86,7 @@ def add_sidecar(
     store = store_access(resource, volumes)
     for access in inherited:
         access.env = [variable for variable in access.env if not named(store.env, variable["name"])]
-    for access in (*inherited, store, shared):
+    for access in (*inherited, store, shared, cache_access(resource, volumes)):
         access.apply(sidecar, spec)
     put(spec, "initContainers", [sidecar])
 
@@ -96,15 +97,20 @@ def _arena_and_resources(
     wanted = resource.spec.sidecar
     arena = size(wanted.arena) if wanted.arena else 1024 * MIB * gpus_of(trainer) or 256 * MIB
     # The sidecar allocates the arena, so it is the container that is charged for it.
-    memory = -(-(arena + size(wanted.memory)) // MIB) * MIB
+    disk, in_memory = cache_needs(resource, spec.get("volumes", []))
+    memory = -(-(arena + size(wanted.memory) + in_memory) // MIB) * MIB
     limits: Wanted = {"memory": memory}
     if _guaranteed(spec):
         limits["cpu"] = wanted.cpu or 1
-    resources = sized({"cpu": wanted.cpu or "100m", **limits}, limits, wanted.resources, policies)
+    requests: Wanted = {"cpu": wanted.cpu or "100m", **limits} | ({DISK: disk} if disk else {})
+    # An emptyDir counts against the sum of the pod's limits, but only if it has any.
+    if disk and any(dig(c, "resources", "limits", DISK) for c in _theirs(spec)):
+        limits[DISK] = disk
+    resources = sized(requests, limits, wanted.resources, policies)
     share = memory_share(resources, memory)
     if not wanted.arena:
         arena = max(int(arena * share) // MIB * MIB, _LEAST_ARENA)
-    if arena + 64 * MIB > share * memory and share < 1:
+    if arena + in_memory + 64 * MIB > share * memory and share < 1:
         raise ConfigError(
             f"the sidecar may have {resources['limits']['memory']} of memory, which is too little "
             f"for an arena of {arena // MIB}Mi; lower sidecar.arena, or raise the limit in "
@@ -120,8 +126,12 @@ def _guaranteed(spec: Manifest) -> bool:
         limit, request = (dig(container, "resources", k, name) for k in ("limits", "requests"))
         return limit is not None and parse_quantity(request or limit) == parse_quantity(limit)
 
-    theirs = [c for c in spec.get("initContainers", []) if c["name"] != names.SIDECAR]
-    return all(fixed(c, name) for c in theirs + spec["containers"] for name in ("cpu", "memory"))
+    return all(fixed(c, name) for c in _theirs(spec) for name in ("cpu", "memory"))
+
+
+def _theirs(spec: Manifest) -> list[Manifest]:
+    every = [*spec.get("initContainers", []), *spec["containers"]]
+    return [container for container in every if container["name"] != names.SIDECAR]
 
 
 def _volumes(arena: int) -> list[Manifest]:
