@@ -7,6 +7,7 @@ core, so everything that a checkpointer starts is held to that core too.
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -20,11 +21,41 @@ from benchmarks.checkpointing import timing
 from benchmarks.checkpointing.systems import SYSTEMS, DeltaDeck, System
 from benchmarks.checkpointing.trial import Figures
 from benchmarks.checkpointing.workload import MLPERF_ROWS, Case, Workload, table_rows
-from deltadeck.merge.due import DEFAULT_BOUND, MAX_FRESH_CHECKPOINTS
+from deltadeck.store.backends.uri import open_store
+from deltadeck.store.catalog.catalog import Catalog
+from deltadeck.store.format.records import Chunk
 
 LOSS = 0.01
 _ZIPF = 1.2
 """The law of the example's generated clicks."""
+
+
+class _Hooks:
+    """Times the calls that mark rows, which `track="lookups"` adds to every step."""
+
+    def __init__(self) -> None:
+        self._spent = 0.0
+
+    def install(self) -> None:
+        from deltadeck.train.integrations.torchrec.marks import _KernelMarks
+
+        mark = _KernelMarks.mark
+
+        def timed(*args: Any, **kwargs: Any) -> None:
+            started = time.perf_counter()
+            mark(*args, **kwargs)
+            self._spent += time.perf_counter() - started
+
+        _KernelMarks.mark = timed
+
+    def seconds(self, step: Callable[[], None], steps: int = 200) -> float:
+        self._spent = 0.0
+        for _ in range(steps):
+            step()
+        return self._spent / steps
+
+
+_hooks = _Hooks()
 
 
 class Dlrm(Workload):
@@ -81,6 +112,7 @@ class Dlrm(Workload):
 def run(names: list[str], case: Case, uri: str) -> Figures:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     job, figures = Dlrm(case), {}
+    _hooks.install()
     for number, name in enumerate(names):
         with closing(SYSTEMS[name](job, f"{uri}/{number}")) as system:
             figures[name] = (
@@ -99,11 +131,10 @@ def _peer(job: Dlrm, system: System) -> dict[str, float]:
 
 
 def _ours(job: Dlrm, system: DeltaDeck) -> dict[str, float]:
-    """A longer interval changes more rows, so this looks for the one that pays for itself."""
+    """A longer interval changes more rows, so this looks for one that pays for itself.
 
-    def merge_seconds() -> float:
-        times = system.sidecar.cpu_times()
-        return times.children_user + times.children_system
+    A shorter one costs no more, so the interval that this cost allows is then enough too.
+    """
 
     def lost_at(interval: float, rounds: int) -> float:
         def once() -> float:
@@ -112,26 +143,45 @@ def _ours(job: Dlrm, system: DeltaDeck) -> dict[str, float]:
 
         return max(median(once() for _ in range(rounds)), system.ckpt.stats.last_stall_seconds)
 
-    started = time.process_time() + sum(system.sidecar.cpu_times()[:2])
-    timing.idle(system)
-    base_seconds = time.process_time() + sum(system.sidecar.cpu_times()[:2]) - started
-    for _ in range(system.warm_ups - 1):
+    for _ in range(system.warm_ups):
         job.skip(1)
         timing.idle(system)
-
-    interval = (lost_at(5, 1) + 0.02) / LOSS
-    while not merge_seconds():
-        job.skip(interval)
-        timing.idle(system)
-    # The first merge is of at most this many checkpoints. Now and then one also rewrites the base,
-    # which is charged as reading it and writing it, each at what the first checkpoint cost.
-    folding = merge_seconds() / min(system.ckpt.stats.checkpoints, MAX_FRESH_CHECKPOINTS)
-    per_byte = 2 * base_seconds / ((DEFAULT_BOUND - 1) * system.ckpt.stats.state_bytes)
-    for rounds in (2, 5):
-        lost = lost_at(interval, rounds)
-        merging = folding + per_byte * system.written()
-        interval = (lost + merging) / LOSS
-    written = system.written()
+    budget = LOSS - (marking := _marking_share(job))
+    needed, interval = (1.2 * lost_at(5, 3) + 0.08) / budget, 0.0
+    while needed > interval:
+        interval = needed * (1.2 if interval else 1)
+        lost, written = lost_at(interval, 7), system.written()
+        merging = _merging(job, system, interval)
+        needed = (lost + merging) / budget
     timing.idle(system)
     timing.restore(system)
-    return {"interval": interval, "lost": lost, "merging": merging, "written": written}
+    lost += marking * needed
+    return {"interval": needed, "lost": lost, "merging": merging, "written": written}
+
+
+def _marking_share(job: Dlrm) -> float:
+    """The share of a step that goes to the hooks which mark the rows that it looks up."""
+    return _hooks.seconds(job.compute) / job.step_seconds
+
+
+def _merging(job: Dlrm, system: DeltaDeck, interval: float) -> float:
+    """The CPU time of merges for each checkpoint, until they have rewritten most of the base."""
+
+    def merge_seconds() -> float:
+        times = system.sidecar.cpu_times()
+        return times.children_user + times.children_system
+
+    def base() -> dict[Chunk, int]:
+        catalog = Catalog(open_store(system.uri))
+        shards = catalog.manifest(catalog.find().point).stored_shards()
+        return {c: c.size(s.box.width) for s in shards for c in s.chunks if not c.sparse}
+
+    first, started, checkpoints = base(), merge_seconds(), 0
+    while sum(first.get(chunk, 0) for chunk in base()) > sum(first.values()) / 8:
+        before = merge_seconds()
+        while merge_seconds() == before:
+            job.skip(interval)
+            timing.idle(system)
+            checkpoints += 1
+    print(f"{checkpoints} checkpoints, {interval:.0f} s apart, until the base was rewritten")
+    return (merge_seconds() - started) / checkpoints

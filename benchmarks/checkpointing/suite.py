@@ -39,7 +39,7 @@ def rows(run: Runner, device: str) -> Results:
 
 def dirty(run: Runner, device: str) -> Results:
     case = Case(dirty=1, device=device)
-    return {"100%": run(trial.saves, case, names=EVERY[1:], rounds=3)}
+    return {"100%": run(trial.saves, case, names=EVERY[1:], rounds=5)}
 
 
 def tables(run: Runner, device: str) -> Results:

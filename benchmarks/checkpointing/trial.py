@@ -4,6 +4,7 @@ The speed of a shared machine's memory changes within seconds, so only such figu
 """
 
 import os
+import random
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _EXTRA_TURNS = 3
 class Trial:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
+        self._random = random.Random(0)
         self.systems: dict[str, System] = {}
         self._samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -43,7 +45,7 @@ class Trial:
 
     def time_saves(self, systems: dict[str, System], stall_only: bool = False) -> None:
         changed = self.workload.change()
-        for name, system in systems.items():
+        for name, system in self._in_turn(systems):
             os.sync()
             if stall_only:
                 self.note(name, stall=timing.idle(system, system.stage)["stall"])
@@ -53,7 +55,7 @@ class Trial:
 
     def time_losses(self, systems: dict[str, System]) -> None:
         self.workload.change()
-        for name, system in systems.items():
+        for name, system in self._in_turn(systems):
             os.sync()
             self.note(name, lost=timing.lost(system, self.workload.compute))
 
@@ -64,6 +66,10 @@ class Trial:
                 seconds = timing.restore(system, cold=number > rounds)
                 if number:
                     self.note(name, **{f"{figure}, cold" if number > rounds else figure: seconds})
+
+    def _in_turn(self, systems: dict[str, System]) -> Iterator[tuple[str, System]]:
+        """Each round has another order: the disk is slow for a while after files are deleted."""
+        return iter(self._random.sample(list(systems.items()), len(systems)))
 
 
 @contextmanager

@@ -45,11 +45,14 @@ class CpuEngine:
         rows, block_rows, blocks = box.rows if box.width else 0, box.block_rows, box.blocks
         units, block_units = -(-rows // group), block_rows // group
         words = units // block_units * _words(block_units) + _words(units % block_units)
-        fingerprints, dirty = np.zeros(units, np.uint64), np.zeros(words, np.uint64)
-        spans = np.zeros(-(-box.size // kernels.SPAN_BYTES) if group > 1 else 0, np.uint64)
-        counts = np.zeros(blocks, np.int64)
+        # One allocation holds all four arrays, which tells with a thousand tensors.
+        flags_at = units + (-(-box.size // kernels.SPAN_BYTES) if group > 1 else 0)
+        counts_at = flags_at + words
+        memory = np.zeros(counts_at + blocks, np.uint64)
+        fingerprints, spans, at = memory[:units], memory[units:flags_at], _address(memory)
+        dirty, counts = memory[flags_at:counts_at], memory[counts_at:].view(np.int64)
         fixed: tuple[int, ...] = box.row, rows, box.column, box.width, block_rows, group
-        fixed += tuple(map(_address, (fingerprints, spans, dirty, counts)))
+        fixed += at, at + 8 * units, at + 8 * flags_at, at + 8 * counts_at
         return RowFingerprints(
             box, fingerprints, dirty, counts, group=group, fixed=fixed, spans=spans
         )

@@ -7,12 +7,13 @@ from deltadeck.fingerprint.intrinsics import (
     load8,
     load64,
     nonzero_bytes,
+    prefetch,
     store32,
     store64,
     trailing_zeros,
 )
 from deltadeck.fingerprint.jit import inline
-from deltadeck.fingerprint.rows import Word
+from deltadeck.fingerprint.rows import AHEAD, Word
 
 
 @inline
@@ -70,6 +71,7 @@ def add_marks(flags: int, marks: int, count: int) -> int:
     """Set the flags of the rows that are marked. Returns how many of them were clear."""
     added = 0
     for base in range(0, count, 64):
+        prefetch(marks + base + AHEAD)
         old, new = load64(flags + (base >> 3)), word_of_marks(marks + base, count - base)
         store64(flags + (base >> 3), old | new)
         added += count_ones(new & ~old)

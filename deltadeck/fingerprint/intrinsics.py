@@ -119,13 +119,17 @@ def nonzero_bytes(_: Any, address: Any) -> Any:
     return types.uint64(types.int64), emit
 
 
+def emit_stream(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, align: int) -> None:
+    store = builder.store(value, _pointer(builder, address, value.type), align=align)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+
 @intrinsic
 def stream64(_: Any, address: Any, word: Any) -> Any:
     """Store an aligned word past the cache. Follow with `fence`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        store = builder.store(args[1], _pointer(builder, args[0], _WORD), align=8)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        emit_stream(builder, args[0], args[1], 8)
 
     return types.void(types.int64, types.uint64), emit
 
@@ -135,9 +139,8 @@ def stream(_: Any, target: Any, source: Any) -> Any:
     """Copy 64 bytes to an aligned target, past the cache. Follow with `fence`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        into, out_of = (_pointer(builder, address, ir.VectorType(_WORD, 8)) for address in args)
-        store = builder.store(builder.load(out_of, align=1), into, align=64)
-        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+        line = builder.load(_pointer(builder, args[1], ir.VectorType(_WORD, 8)), align=1)
+        emit_stream(builder, args[0], line, 64)
 
     return types.void(types.int64, types.int64), emit
 

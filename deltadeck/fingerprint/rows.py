@@ -17,7 +17,7 @@ from deltadeck.fingerprint.intrinsics import (
     stream64,
 )
 from deltadeck.fingerprint.jit import inline
-from deltadeck.fingerprint.simd import GROUP_BYTES, sum_of_groups
+from deltadeck.fingerprint.simd import GROUP_BYTES, stream_groups, sum_of_groups
 
 Word = Any
 """A 64-bit machine integer, which wraps."""
@@ -52,15 +52,32 @@ def _last_pair(address: int, column: int, size: int) -> Word:
 
 
 @inline
+def _pairs(address: int, column: int, count: int) -> Word:
+    total = uint64(0)
+    for at in range(0, 16 * count, 16):
+        total += _pair(load64(address + at), load64(address + at + 8), uint64(column + at))
+    return total
+
+
+@inline
 def fingerprint(address: int, column: int, width: int, ahead: int) -> Word:
     """The fingerprint of one row. Prefetches as many bytes from `ahead`."""
     total, done = uint64(0), width - width % GROUP_BYTES
     if done:
         total = sum_of_groups(address, column, done // GROUP_BYTES, ahead)
-    for line in range(done, width, 64):
-        prefetch(ahead + line)
-    while done + 16 <= width:
-        total += _pair(load64(address + done), load64(address + done + 8), uint64(column + done))
+    # No loop takes the rest: its few turns would cost more than their bytes.
+    if done + 64 <= width:
+        prefetch(ahead + done)
+        total += _pairs(address + done, column + done, 4)
+        done += 64
+    if done == width:
+        return total
+    prefetch(ahead + done)
+    if done + 32 <= width:
+        total += _pairs(address + done, column + done, 2)
+        done += 32
+    if done + 16 <= width:
+        total += _pairs(address + done, column + done, 1)
         done += 16
     if done < width:
         total += _last_pair(address + done, column + done, width - done)
@@ -89,6 +106,9 @@ def copy_and_fingerprint(
     a width that are multiples of 8, and a `fence` afterwards.
     """
     total, done = uint64(0), 0
+    if streaming and width >= GROUP_BYTES and not target & 63:
+        done = width - width % GROUP_BYTES
+        total = stream_groups(target, source, column, done // GROUP_BYTES, ahead)
     while done + 64 <= width:
         prefetch(ahead + done)
         for at in (done, done + 16, done + 32, done + 48):

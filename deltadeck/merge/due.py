@@ -7,7 +7,7 @@ from deltadeck.store.catalog.catalog import Catalog
 DEFAULT_BOUND = 1.5
 MAX_FRESH_CHECKPOINTS = 16
 """Even with nothing to fold, merges must apply retention and keep the catalog short."""
-_FRESH_STATES, _FRESH_BYTES = 3, 256 << 20
+_FRESH_STATES, _FRESH_BYTES = 3, 32 << 20
 """Checkpoints that have written more than both of these wait no longer for retention."""
 
 

@@ -59,10 +59,11 @@ def run_task(
 def _inputs(unit: Unit, shard: Shard) -> list[Chunk]:
     """The deltas to fold, and the whole blocks that lie over them or, for a new base, under."""
     box = shard.box
+    first, stop = unit.range * box.range_rows, (unit.range + 1) * box.range_rows
     chunks = [
         chunk
         for chunk in shard.chunks
-        if chunk.start // box.range_rows == unit.range
+        if first <= chunk.start < stop
         and (unit.into_base or keys.point_of(chunk.object) >= unit.since)
     ]
     spanned = {block for chunk in chunks if chunk.sparse for block in layers.blocks(box, chunk)}

@@ -159,7 +159,7 @@ def _run_share(
     def run(number: int) -> int:
         task, key = plan.tasks[number], keys.receipt(version, number)
         tasks.check(task, shards := shards_of(task.rank))
-        receipt = merger.run_task(store, shards, task.units, plan.point, version)
+        receipt = merger.run_task(store.for_one_pass(), shards, task.units, plan.point, version)
         if not store.create(key, records.encode(key, receipt)):  # Another worker came first.
             store.delete({chunk.object for chunks in receipt.outputs for chunk in chunks})
         pairs = zip(task.units, receipt.outputs, strict=True)

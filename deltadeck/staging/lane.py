@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from deltadeck.log import log
 from deltadeck.staging import sizing
 from deltadeck.staging.arena import PAGE, Ring, Slot, Word
 from deltadeck.staging.link import Link
+from deltadeck.store.backends import files
 from deltadeck.store.catalog.timeline import superseded
 from deltadeck.units import format_size
 
@@ -44,6 +46,7 @@ class Lane:
         self._copier = ThreadPoolExecutor(1, "deltadeck-copy")
         self._copying: Future[None] | None = None
         self._copy_failed = False
+        self._freeing: threading.Thread | None = None
 
     @property
     def capacity(self) -> int:
@@ -145,6 +148,8 @@ class Lane:
 
     def close(self) -> None:
         self._copier.shutdown()
+        if self._freeing:
+            self._freeing.join()
         self.link.close()
         self._arena.close()
 
@@ -180,6 +185,8 @@ class Lane:
 
     def _resize(self, capacity: int) -> None:
         before = self.capacity
+        if self._freeing:
+            self._freeing.join()
         if capacity > before:  # Allocated first, so that a shortage is not a later SIGBUS.
             start = self.link.grant.offset + PAGE + before
             os.posix_fallocate(self._arena.fileno(), start, capacity - before)
@@ -188,7 +195,10 @@ class Lane:
         if capacity > before:
             self._touch(before)
         else:
-            self._mapping.madvise(mmap.MADV_REMOVE, PAGE + capacity, before - capacity)
+            hole = self._arena, self.link.grant.offset + PAGE + capacity, before - capacity
+            # This takes a good part of a second for each GiB, which training need not wait for.
+            self._freeing = threading.Thread(target=files.punch_hole, args=hole)
+            self._freeing.start()
         log.debug("the arena now has %s", format_size(capacity))
 
     def _touch(self, start: int) -> None:

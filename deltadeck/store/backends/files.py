@@ -3,7 +3,9 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import FileIO
@@ -18,6 +20,9 @@ _DIRECT_BYTES = 256 << 10
 """A smaller object is as quick through the page cache, where its next reader then finds it."""
 _MOST_BUFFERS = 1024
 _LOCAL = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_NOT_DIRECT = errno.EINVAL, errno.EFAULT, errno.ENOTSUP
+_PIECE_BYTES = 4 << 20
+_spare_memory: list[mmap.mmap] = []
 _PUNCH_HOLE = 3
 _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
@@ -28,7 +33,8 @@ def write(file: FileIO, data: Bytes) -> None:
     start = file.tell()
     with memoryview(data) as view:
         if len(view) >= _DIRECT_BYTES:
-            _write_directly(file, view, len(view) // _BLOCK * _BLOCK)
+            with _past_the_cache(file):
+                file.write(view[: len(view) // _BLOCK * _BLOCK])
         write_buffered(file, view[file.tell() - start :])
 
 
@@ -52,16 +58,57 @@ def write_durably(file: FileIO, data: Bytes) -> None:
         os.fdatasync(file)
 
 
-def _write_directly(file: FileIO, view: memoryview, size: int) -> None:
-    """Write up to `size` bytes past the page cache, if the file system and the address allow."""
+@contextmanager
+def _past_the_cache(file: FileIO) -> Iterator[None]:
+    """The block is cut short if the file system or an address does not allow `O_DIRECT`."""
     flags = fcntl.fcntl(file, fcntl.F_GETFL)
     try:
         fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
-        file.write(view[:size])
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EFAULT, errno.ENOTSUP):
+        if error.errno not in _NOT_DIRECT:
+            raise
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NOT_DIRECT:
             raise
     fcntl.fcntl(file, fcntl.F_SETFL, flags)
+
+
+def fill_once(file: FileIO, buffers: Sequence[memoryview]) -> bool:
+    """As `fill`, for bytes that nobody will read again soon: they stay out of the page cache.
+
+    Filling that cache takes several times the CPU time of the copy that is made here.
+    """
+    position, left = file.tell(), deque(buffer for buffer in buffers if len(buffer))
+    stop = position + sum(map(len, left))
+    if stop - position >= _DIRECT_BYTES:
+        with _past_the_cache(file), _aligned_memory() as memory:
+            while left:
+                start = position - position % _BLOCK
+                size = min(stop + -stop % _BLOCK - start, len(memory))
+                data = memory[position - start : os.preadv(file.fileno(), [memory[:size]], start)]
+                if not len(data):
+                    return False
+                while left and len(data):
+                    count = min(len(left[0]), len(data))
+                    left[0][:count], data, position = data[:count], data[count:], position + count
+                    if len(rest := left.popleft()[count:]):
+                        left.appendleft(rest)
+        file.seek(position)
+    return fill(file, list(left))
+
+
+@contextmanager
+def _aligned_memory() -> Iterator[memoryview]:
+    try:
+        memory = _spare_memory.pop()
+    except IndexError:
+        memory = mmap.mmap(-1, _PIECE_BYTES, mmap.MAP_PRIVATE)
+    try:
+        yield memoryview(memory)
+    finally:
+        _spare_memory.append(memory)
 
 
 def fill(file: FileIO, buffers: Sequence[memoryview]) -> bool:

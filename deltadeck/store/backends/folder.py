@@ -31,9 +31,13 @@ class FolderStore(Store):
 
     readers = 4
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, cached: bool = True) -> None:
         self.uri = uri
         self._root = Path(uri)
+        self._fill = files.fill if cached else files.fill_once
+
+    def for_one_pass(self) -> Store:
+        return FolderStore(self.uri, cached=False)
 
     def prepare(self) -> None:
         with self._errors("write to", ""):
@@ -73,7 +77,7 @@ class FolderStore(Store):
     def read(self, key: str, offset: int, into: Sequence[memoryview]) -> None:
         with self._open(key) as file:
             file.seek(offset)
-            if not files.fill(file, into):
+            if not self._fill(file, into):
                 raise CutShort(self.uri, key)
 
     def map(self, key: str) -> memoryview | None:

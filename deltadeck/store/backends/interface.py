@@ -62,6 +62,10 @@ class Readable(Protocol):
 class Store(Readable, Protocol):
     """Objects under keys of the form `folder/name`. Failures are raised as `StoreError`."""
 
+    def for_one_pass(self) -> "Store":
+        """The same store, for a reader of many bytes that are not worth keeping in any cache."""
+        return self
+
     def prepare(self) -> None:
         """Make the place ready for writing. Nothing else creates it."""
 

@@ -15,10 +15,7 @@ from deltadeck.store.format.records import Chunk, Shard
 
 def blocks(box: Box, chunk: Chunk) -> range:
     """The blocks that a chunk spans, less those that the shard has lost by shrinking."""
-    return _span(chunk, box.rows, box.block_rows)
-
-
-def _span(chunk: Chunk, rows: int, block_rows: int) -> range:
+    rows, block_rows = box.rows, box.block_rows
     if chunk.start >= rows:
         return range(0)
     return range(chunk.start // block_rows, (min(chunk.stop, rows) - 1) // block_rows + 1)
@@ -29,11 +26,15 @@ def visible(box: Box, chunks: list[Chunk]) -> list[Chunk]:
     covered: set[int] = set()
     kept, rows, block_rows = [], box.rows, box.block_rows
     for chunk in reversed(chunks):
-        spanned = _span(chunk, rows, block_rows)
-        if not covered.issuperset(spanned):
+        if chunk.start >= rows:
+            continue
+        first = chunk.start // block_rows
+        if not chunk.sparse:
+            if first not in covered:
+                covered.add(first)
+                kept.append(chunk)
+        elif first not in covered or not covered.issuperset(blocks(box, chunk)):
             kept.append(chunk)
-            if not chunk.sparse:
-                covered.add(spanned[0])
     return kept[::-1]
 
 

@@ -82,8 +82,12 @@ def tables_in(node: Node, path: Path) -> Iterator[tuple[Table, Path]]:
         yield node, path
     elif isinstance(node, Dict):
         for key, item in zip(node.keys, node.values, strict=False):
-            yield from tables_in(key, (*path, None))
-            yield from tables_in(item, (*path, key))
+            if type(key) is not str:
+                yield from tables_in(key, (*path, None))
+            if type(item) is Table:
+                yield item, (*path, key)
+            elif type(item) is not int:
+                yield from tables_in(item, (*path, key))
         yield from tables_in(node.metadata, (*path, "_metadata"))
     elif isinstance(node, TaggedValue):
         for number, part in enumerate(node.parts):

@@ -9,6 +9,7 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import extents
 from deltadeck.store.format.geometry import ID_BYTES, Cut
 from deltadeck.store.format.records import Chunk
+from deltadeck.store.io import pages
 from deltadeck.store.io.sinks import Matrix, as_items
 
 _OBJECT_BYTES = 32 << 20
@@ -17,7 +18,7 @@ _OBJECT_BYTES = 32 << 20
 class Packer:
     def __init__(self, store: Store, names: Iterator[str]) -> None:
         self._store, self._names = store, names
-        self._memory = np.empty(_OBJECT_BYTES, np.uint8)
+        self._memory = pages.aligned(_OBJECT_BYTES)
         self._key, self._used = next(names), 0
 
     def add(self, cut: Cut, rows: Matrix, touched: NDArray[np.bool_] | None = None) -> Chunk:

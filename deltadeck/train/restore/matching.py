@@ -20,7 +20,14 @@ from deltadeck.train.restore.source import Source
 from deltadeck.train.restore.tensor_reader import MemoryBudget, Read, new_memory
 from deltadeck.train.restore.values import entries
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, TensorAdapter
-from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, dtype_name, is_sharded, pieces_of
+from deltadeck.train.state.pieces import (
+    TORCH_DTYPES,
+    Piece,
+    dtype_name,
+    is_sharded,
+    pieces_of,
+    shape_of,
+)
 from deltadeck.train.state.snapshot import Snapshot
 from deltadeck.verify.tables import content_of
 
@@ -33,7 +40,7 @@ class LiveForm(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor, name: str) -> "LiveForm":
-        return cls(dtype_name(tensor, name), tuple(tensor.size()))
+        return cls(dtype_name(tensor, name), shape_of(tensor))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The parts of a tensor that this rank holds, in the whole table's coordinates, and their bytes."""
 
+import math
 from collections.abc import Container, Iterable, Sequence
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -11,12 +11,12 @@ import torch
 from deltadeck.errors import StateError
 from deltadeck.fingerprint.cpu import Span
 from deltadeck.fingerprint.tracker import GROUP_BYTES
-from deltadeck.store.format.geometry import DTYPES, Box, shard_box, whole_box
+from deltadeck.store.format.geometry import DTYPES, Box, shard_box
+from deltadeck.store.format.layers import whole_of
 from deltadeck.store.io.sinks import Matrix
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_whole_box = lru_cache(maxsize=4096)(whole_box)
 
 
 class Piece(NamedTuple):
@@ -45,20 +45,26 @@ def dtype_name(tensor: Any, name: str) -> str:
     return _NAMES[dtype]
 
 
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """A ShardedTensor takes a hundred times as long to tell its size as its metadata does."""
+    sharded = type(tensor) is not torch.Tensor and hasattr(tensor, "local_shards")
+    return tuple(tensor.metadata().size if sharded else tensor.size())
+
+
 def pieces_of(tensor: torch.Tensor, name: str) -> list[Piece]:
     if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
         raise StateError(f"{name} is not initialized yet; run one batch through its lazy module")
     if not is_sharded(tensor):
         _check_plain(tensor, name)
         dtype, shape = dtype_name(tensor, name), tuple(tensor.shape)
-        return [Piece(name, dtype, shape, _whole_box(shape, DTYPES[dtype].size), tensor)]
-    pieces, dtype, shape = [], dtype_name(tensor, name), tuple(tensor.size())
+        return [Piece(name, dtype, shape, whole_of(shape, dtype), tensor)]
+    pieces, dtype, shape = [], dtype_name(tensor, name), shape_of(tensor)
     for offsets, local in _local_shards(tensor, name):
         _check_plain(local, name)
         box = shard_box(shape, DTYPES[dtype].size, offsets, local.shape)
         if box is None:
             raise StateError(f"{name} of shape {shape} is sharded along an inner dimension")
-        if box.size or not tensor.size().numel():
+        if box.size or not math.prod(shape):
             pieces.append(Piece(name, dtype, shape, box, local))
     return pieces
 

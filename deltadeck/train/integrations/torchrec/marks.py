@@ -10,6 +10,7 @@ from torch import nn
 from torchrec.distributed.model_parallel import DMPCollection
 
 from deltadeck.fingerprint.gpu.memory import allocate, is_uvm
+from deltadeck.fingerprint.marking import mark_features
 from deltadeck.train.capture.lookups.marks import LookupMarks
 from deltadeck.train.integrations.torchrec.kernels import all_modules, fused_kernels, on_update
 
@@ -29,6 +30,7 @@ class _KernelMarks:
         uvm = any(map(is_uvm, weights))
         self._flags = allocate(starts[-1], device, uvm).view(torch.bool).zero_()
         self._starts = torch.tensor([starts[t] for t in kernel.feature_table_map], device=device)
+        self._fixed = self._flags.data_ptr(), starts[-1], self._starts.data_ptr(), len(self._starts)
         stateful = kernel.optimizer.name in _WRITE_ONLY_LOOKUPS
         states = (stateful and kernel.split_optimizer_states()) or [[] for _ in rows]
         self.tables = [
@@ -46,7 +48,14 @@ class _KernelMarks:
         *_: object,
         **__: object,
     ) -> None:
-        if not len(indices):
+        if not indices.numel():
+            return
+        if self._flags.is_cpu and not batch_size_per_feature_per_rank:
+            # The operations below would take a few percent of a small model's step on a CPU.
+            indices, offsets, features = indices.contiguous(), offsets.contiguous(), self._fixed[-1]
+            ids = indices.data_ptr(), indices.element_size(), indices.numel()
+            bags = offsets.data_ptr(), offsets.element_size(), (offsets.numel() - 1) // features
+            mark_features(*self._fixed, *ids, *bags)
             return
         # Nothing here may block the host, as a list for an index or an assigned number would.
         if batch_size_per_feature_per_rank:
