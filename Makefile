@@ -34,7 +34,8 @@ e2e-full: .venv/.dev
 
 bench: .venv/.dev .tools/minio/bin/minio .tools/peers
 	$(BIN)/python -m benchmarks.checkpointing $(BENCH)
-	$(BIN)/python -m benchmarks.restoring
+	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.restoring --page docs/restoring.md
 	$(BIN)/python -m benchmarks.metadata
 	$(BIN)/python -m benchmarks.stores
 

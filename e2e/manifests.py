@@ -27,7 +27,7 @@ def variables(values: dict[str, str]) -> list[Manifest]:
 def example(path: str) -> dict[str, Manifest]:
     """The objects of one of the examples' files, by kind, on the image that the tests built."""
     text = (REPOSITORY / "examples" / path).read_text()
-    objects = yaml.safe_load_all(text.replace("deltadeck-examples:0.2.0", EXAMPLES.tag))
+    objects = yaml.safe_load_all(text.replace("deltadeck-examples:0.3.0", EXAMPLES.tag))
     return {item["kind"]: item for item in objects}
 
 

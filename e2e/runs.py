@@ -8,7 +8,7 @@ from collections.abc import Callable
 from e2e.cluster.commands import wait_for
 from e2e.manifests import Manifest
 from e2e.minio import Minio
-from e2e.space import Space, name_of
+from e2e.space import Space, container_status, name_of
 
 STARTED = r"process began at ([\d.]+)"
 FINISHED = r"finished step (\d+) digest \w+"
@@ -75,7 +75,8 @@ class Run:
         self._measured(
             f"{what}, {self._size} pod(s): first resumed step after {stepped - failed:.1f} s, of "
             f"which {began - failed:.1f} s until the last process began; "
-            f"the first start took {self._own_start:.1f} s"
+            f"the first start took {self._own_start:.1f} s; container restarts so far: "
+            f"{[container_status(pod)['restartCount'] for pod in self.pods]}"
         )
 
     def survive_stop(self, what: str, stop: Callable[[], object], counted: bool = True) -> None:

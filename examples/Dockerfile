@@ -1,5 +1,5 @@
 # The example trainers. From the repository's root, for CPUs or with `--build-arg DEVICE=cuda`:
-#   docker build --file examples/Dockerfile --tag deltadeck-examples:0.2.0 .
+#   docker build --file examples/Dockerfile --tag deltadeck-examples:0.3.0 .
 ARG BASE=python:3.11-slim
 FROM ${BASE}
 ARG DEVICE=cpu
@@ -25,9 +25,10 @@ RUN pip install torchdata pyre-extensions tensordict torchmetrics==1.0.3 tqdm \
 COPY . /src/
 RUN pip install '/src[train]' && echo 'trainer:x:1000:1000::/tmp:/bin/sh' >> /etc/passwd
 
-# Compiles the fingerprint kernels now, or every restarted pod would spend seconds on it.
+# Compiles the kernels now, or every restarted pod would spend seconds on it.
 ENV NUMBA_CACHE_DIR=/var/cache/numba
-RUN python -c 'import deltadeck.fingerprint.kernels' && chmod -R a+rwX "$NUMBA_CACHE_DIR"
+RUN python -c 'import deltadeck.fingerprint.marking, deltadeck.train.checkpointer' \
+    && chmod -R a+rwX "$NUMBA_CACHE_DIR"
 
 WORKDIR /src
 USER 1000:1000

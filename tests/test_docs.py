@@ -40,6 +40,16 @@ def test_the_training_and_merging_pages_run_in_order(tmp_path, monkeypatch):
         assert "61" in cli(*shlex.split(line)[1:]).stdout
 
 
+@pytest.mark.parametrize(
+    ("page", "uri", "step"), [("restoring", "tuesday", 10), ("restarting", "run", 4)]
+)
+def test_a_page_runs_twice(tmp_path, monkeypatch, page, uri, step):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        run_python(f"docs/{page}.md")
+    assert steps(uri)[-1] == step
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings_that_exist(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):

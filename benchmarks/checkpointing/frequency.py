@@ -4,6 +4,7 @@ The job is one rank of the TorchRec DLRM example, with larger tables. A rank of 
 core, so everything that a checkpointer starts is held to that core too.
 """
 
+import math
 import os
 import sys
 import time
@@ -26,6 +27,8 @@ from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.format.records import Chunk
 
 LOSS = 0.01
+_CYCLE_INTERVAL, _LONGEST = 60.0, 600.0
+"""The interval at which merges are measured, and the longest that is tried."""
 _ZIPF = 1.2
 """The law of the example's generated clicks."""
 
@@ -127,41 +130,43 @@ def _peer(job: Dlrm, system: System) -> dict[str, float]:
     """What a peer costs does not depend on the interval. It gets the better of two tries."""
     timing.idle(system, system.stage)
     lost = min(timing.lost(system, job.compute) for _ in range(2))
-    return {"interval": lost / LOSS, "lost": lost, "merging": 0, "written": system.written()}
+    intervals = dict.fromkeys(("interval", "apart"), lost / LOSS)
+    return intervals | {"lost": lost, "merging": 0, "marking": 0, "written": system.written()}
 
 
 def _ours(job: Dlrm, system: DeltaDeck) -> dict[str, float]:
-    """A longer interval changes more rows, so this looks for one that pays for itself.
+    """A longer interval changes more rows, so this looks for the one that pays for itself."""
 
-    A shorter one costs no more, so the interval that this cost allows is then enough too.
-    """
-
-    def lost_at(interval: float, rounds: int) -> float:
+    def lost_at(interval: float, rounds: int = 3) -> float:
         def once() -> float:
             job.skip(interval)
             return timing.lost(system, job.compute)
 
         return max(median(once() for _ in range(rounds)), system.ckpt.stats.last_stall_seconds)
 
+    def shortest(budget: float, merging_at: Callable[[float], float]) -> float:
+        interval = _CYCLE_INTERVAL
+        for rounds in (3, 3, 5):
+            lost, merging = lost_at(interval, rounds), merging_at(interval)
+            left, interval = budget - merging / interval, (lost + merging) / budget
+            if interval > _CYCLE_INTERVAL:
+                interval = lost / left if left > 0 else math.inf
+            if interval > _LONGEST:
+                return math.inf
+        return interval
+
     for _ in range(system.warm_ups):
         job.skip(1)
         timing.idle(system)
-    budget = LOSS - (marking := _marking_share(job))
-    needed, interval = (1.2 * lost_at(5, 3) + 0.08) / budget, 0.0
-    while needed > interval:
-        interval = needed * (1.2 if interval else 1)
-        lost, written = lost_at(interval, 7), system.written()
-        merging = _merging(job, system, interval)
-        needed = (lost + merging) / budget
+    budget = LOSS - (marking := _hooks.seconds(job.compute) / job.step_seconds)
+    merging = _merging(job, system, _CYCLE_INTERVAL)
+    figures = {"lost": lost_at(_CYCLE_INTERVAL, 5), "written": system.written()}
+    # Merging is taken to cost no less at a shorter interval, and in proportion at a longer one.
+    figures["interval"] = shortest(budget, lambda s: merging * max(s / _CYCLE_INTERVAL, 1))
+    figures["apart"] = shortest(budget, lambda _: 0)
     timing.idle(system)
     timing.restore(system)
-    lost += marking * needed
-    return {"interval": needed, "lost": lost, "merging": merging, "written": written}
-
-
-def _marking_share(job: Dlrm) -> float:
-    """The share of a step that goes to the hooks which mark the rows that it looks up."""
-    return _hooks.seconds(job.compute) / job.step_seconds
+    return figures | {"merging": merging, "marking": marking * _CYCLE_INTERVAL}
 
 
 def _merging(job: Dlrm, system: DeltaDeck, interval: float) -> float:

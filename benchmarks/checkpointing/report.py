@@ -1,16 +1,19 @@
 """From results to the tables of docs/benchmarks.md."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.checkpointing.suite import Results
-from benchmarks.checkpointing.systems import DCP, LOOKUPS, OURS, SAFETENSORS
+from benchmarks.checkpointing.systems import CACHED, DCP, DLROVER, LOOKUPS, OURS, SAFETENSORS
 from benchmarks.checkpointing.trial import Figures
 from deltadeck.units import format_size
 
 _TITLES = {
     "interval": "Shortest interval",
+    "apart": "With merges elsewhere",
+    "marking": "Marking",
     "stall": "Stall",
     "lost": "Training lost",
     "merging": "Merging",
@@ -22,12 +25,16 @@ _TITLES = {
 
 
 def seconds(value: float) -> str:
+    if math.isinf(value):
+        return "over 600 s"
     if abs(value) >= 0.9995:
         return f"{value:.0f} s" if value >= 100 else f"{value:.{1 + (value < 10)}f} s"
     return f"{value * 1e3:.0f} ms" if value >= 0.01 else f"{value * 1e3:.1f} ms"
 
 
 def times(ratio: float) -> str:
+    if not ratio:
+        return "none"
     return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
 
 
@@ -64,7 +71,11 @@ def _systems(figures: Figures, columns: Sequence[str], compared: Sequence[str]) 
 
 
 def frequency(results: Results) -> str:
-    text = _systems(results[""], ("interval", "lost", "merging", "written"), ["interval"])
+    text = _systems(
+        results[""],
+        ("interval", "apart", "lost", "merging", "marking", "written"),
+        ["interval", "apart"],
+    )
     return f"{text}\n\nA step of 240 samples takes {seconds(results[''][OURS]['step'])}."
 
 
@@ -76,6 +87,19 @@ def folder(results: Results) -> str:
 def minio(results: Results) -> str:
     compared = ("stall", "lost", "durable", "restore", "written")
     return _systems(results[""], compared, compared)
+
+
+def restart(results: Results) -> str:
+    lines = [
+        [
+            name + ", from shared memory" * (name == DLROVER),
+            *map(seconds, (own["restore"], own["slowest"])),
+            *([format_size(own["read"]), seconds(own["lost"])] if own["lost"] else ["", ""]),
+        ]
+        for name, own in results[""].items()
+    ]
+    head = "", "Restore", "The slowest", "Most read from MinIO", "Training lost"
+    return table(head, lines)
 
 
 def sweep(results: Results, title: str) -> str:
@@ -139,6 +163,7 @@ RENDERERS: dict[str, Callable[[Results], str]] = {
     "tables": lambda results: sweep(results, "Tables"),
     "restores": restores,
     "minio": minio,
+    "restart": restart,
     "shares": lambda results: sweep(results, "Dirty"),
     "sizes": lambda results: sweep(results, "Size"),
     "long_run": long_run,
@@ -150,7 +175,7 @@ def targets(sections: dict[str, Results]) -> str:
     deck, main, bucket = (sections[name][""] for name in ("frequency", "folder", "minio"))
     (dirty,), (small,) = sections["dirty"].values(), sections["tables"].values()
     few, many, many_small = sections["restores"].values()
-    widths = sections["rows"].values()
+    widths, copy = sections["rows"].values(), sections["restart"][""]
     gains = [
         ("Checkpoint frequency at 1% loss", gain(deck, "interval"), 24),
         ("The same with lookups", gain(deck, "interval", LOOKUPS), 24),
@@ -167,6 +192,9 @@ def targets(sections: dict[str, Results]) -> str:
         ("The same with ten deltas", gain(few, "deltas", peer=SAFETENSORS), 0.7),
         ("The same in 1,000 tables", gain(many, "deltas", peer=SAFETENSORS), 0.4),
         ("Restore from MinIO after a merge", gain(bucket, "restore"), 2.5),
+        ("Restart from the node's copy, on MinIO", gain(copy, "restore", CACHED, OURS), 5),
+        ("The same, on DLRover's shared memory", gain(copy, "restore", CACHED, DLROVER), 0.8),
+        ("Training lost with the copy, on without", gain(copy, "lost", CACHED, OURS), 0.8),
     ]
     lines = [
         [case, times(value), f"{target:g}x", "met" if value >= target else "short"]

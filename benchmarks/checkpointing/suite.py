@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from benchmarks.checkpointing import frequency as deck
+from benchmarks.checkpointing import restart as node_copy
 from benchmarks.checkpointing import trial
 from benchmarks.checkpointing.runner import Runner
 from benchmarks.checkpointing.systems import DCP, DLROVER, LOOKUPS, OURS, SAFETENSORS, SYSTEMS
@@ -62,6 +63,10 @@ def minio(run: Runner, device: str) -> Results:
     return {"": run(trial.bucket, case, names=[OURS, DCP, SAFETENSORS], deltas=16, rounds=2)}
 
 
+def restart(run: Runner, device: str) -> Results:
+    return {"": run(node_copy.run, Case(storage="s3", device=device), checkpoints=40)}
+
+
 def shares(run: Runner, device: str) -> Results:
     cases = {f"{share:.1%}": Case(dirty=share, device=device) for share in (0.005, 0.1, 0.3, 0.9)}
     return {
@@ -83,7 +88,7 @@ def long_run(run: Runner, device: str) -> Results:
     return {"": run(trial.long_run, Case(64 * MIB, device=device), marks=[100, 1000])}
 
 
-USUAL = {s.__name__: s for s in (frequency, folder, rows, dirty, tables, restores, minio)}
+USUAL = {s.__name__: s for s in (frequency, folder, rows, dirty, tables, restores, minio, restart)}
 """These run by default, and their tables are in the docs."""
 SECTIONS: dict[str, Section] = USUAL | {s.__name__: s for s in (shares, sizes, long_run)}
 DEFAULT_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

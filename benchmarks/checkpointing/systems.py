@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +57,13 @@ class DeltaDeck(System):
     warm_ups = 2
     """The first checkpoint writes everything, and the second may enlarge the arena."""
 
-    def __init__(self, workload: Workload, uri: str) -> None:
+    def __init__(self, workload: Workload, uri: str, cache: str | None = None) -> None:
         super().__init__(workload, uri)
-        others = sidecars()
-        self.ckpt = deltadeck.Checkpointer(workload.state, uri, every=1, track=self.track)
+        self._open, others = (
+            partial(deltadeck.Checkpointer, workload.state, uri, cache=cache),
+            sidecars(),
+        )
+        self.ckpt = self._open(every=1, track=self.track)
         self.ckpt.restore()
         (self.sidecar,) = set(sidecars()) - set(others)
 
@@ -79,7 +83,7 @@ class DeltaDeck(System):
             time.sleep(0.02)
 
     def restore(self) -> None:
-        with deltadeck.Checkpointer(self.workload.state, self.uri, read_only=True) as ckpt:
+        with self._open(read_only=True) as ckpt:
             ckpt.restore()
 
     def written(self) -> int:
@@ -270,7 +274,7 @@ def _sync(path: Path) -> Path:
 
 
 OURS, LOOKUPS, DCP = "DeltaDeck", 'DeltaDeck, `track="lookups"`', "DCP `async_save`"
-DLROVER, SAFETENSORS = "DLRover flash", "safetensors"
+DLROVER, SAFETENSORS, CACHED = "DLRover flash", "safetensors", "DeltaDeck, with `cache=`"
 SYSTEMS: dict[str, type[System]] = {
     OURS: DeltaDeck,
     LOOKUPS: DeltaDeckLookups,

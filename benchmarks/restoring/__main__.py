@@ -83,9 +83,6 @@ def restores(folder: Path, size: int, width: int, tables: int, deltas: int) -> I
     def into_model() -> object:
         return model.load_state_dict(load_file(file))
 
-    yield compare(
-        case, "`restore`", lambda: restore({"model": model}, uri), "safetensors", into_model
-    )
     yield compare(case, "`load`", lambda: deltadeck.load(uri), "safetensors, copied out", copied)
     yield compare(case, "`verify`", lambda: verify(uri), "safetensors", into_model)
 

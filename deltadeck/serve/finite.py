@@ -8,7 +8,8 @@ import numpy as np
 from deltadeck.mirror.version import LocalTable, Version
 from deltadeck.store.catalog.catalog import Catalog
 from deltadeck.store.catalog.tables import Tables
-from deltadeck.store.format.geometry import DTYPES, Box
+from deltadeck.store.format.floats import nonfinite_rows
+from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.records import Shard
 from deltadeck.store.io import reader
 from deltadeck.store.io.sinks import ArraySink, Matrix
@@ -72,17 +73,13 @@ class FiniteCheck:
 
 def _bad_rows(table: LocalTable, matrix: Matrix) -> Iterator[np.ndarray]:
     """The rows that are not finite, a few at a time."""
-    _, size, infinity = DTYPES[table.dtype]
-    if not matrix.size or not (size or table.dtype.startswith("float8")):
+    if not matrix.size:
         return
-    for start in range(0, len(matrix), step := max(_SCAN_BYTES // matrix.shape[1], 1)):
-        part = matrix[start : start + step]
-        if size:  # As integers, which is fast for 16-bit floats too.
-            bad = part.view(f"u{size}") & infinity == infinity
-        else:
-            bad = ~np.isfinite(part.view(table.array_dtype))
-        if bad.any():
-            yield start + np.flatnonzero(bad.any(1))
+    width = matrix.shape[1]
+    for start in range(0, len(matrix), step := max(_SCAN_BYTES // width, 1)):
+        part = matrix[start : start + step].reshape(-1)
+        if flags := list(nonfinite_rows(part.data, table.dtype, width).values()):
+            yield start + np.flatnonzero(np.any(flags, 0))
 
 
 def _is_bad_in(catalog: Catalog, shards: list[Shard], bad: BadRow, or_near: bool = False) -> bool:

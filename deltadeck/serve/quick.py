@@ -1,4 +1,4 @@
-"""The short way for the usual small lookup, most of whose time is Python's."""
+"""The short way for the usual lookup, much of whose time would otherwise be Python's."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, int64
 
-from deltadeck.serve.cache.kernels import MEAN, SUM, UNPOOLED, lookup_at
+from deltadeck.serve.cache.kernels import MEAN, READ, SUM, UNPOOLED, lookup_at, lookup_shared
 from deltadeck.serve.cache.tiers import Tiers
 from deltadeck.serve.cache.view import View
 from deltadeck.serve.tensors import ServedTensor, from_array
@@ -32,8 +32,9 @@ def quick_lookup(
             and given.is_contiguous()
         ):
             return None
-    if table is None or (count := ids.numel()) > table.few or not tiers.direct:
+    if table is None or not tiers.direct:
         return None
+    count = ids.numel()
     if by_row:
         table = table.by_row
     if offsets is None:
@@ -48,7 +49,12 @@ def quick_lookup(
             return None
     rows: Any = from_array(np.empty(shape, table.dtype))
     out = rows.data_ptr()
-    outside = lookup_at(table.fields, ids.data_ptr(), count, out, bags, pooling, starts, bounds)
+    if count <= table.few or (threads := tiers.threads_for(view)) == 1:
+        outside = lookup_at(table.fields, ids.data_ptr(), count, out, bags, pooling, starts, bounds)
+    else:
+        fates = np.empty(count, np.uint8)
+        call = table.address, ids.data_ptr(), count, out, bags, fates.ctypes.data, READ, pooling
+        outside = lookup_shared(threads, *call, starts, bounds, 0, 0)
     if outside < 0:
         return None
     rows.step = view.step

@@ -43,7 +43,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: deltadeck-examples:0.2.0
+          image: deltadeck-examples:0.3.0
           command: [python, examples/dlrm/train.py]
           args: [--steps=2000, --step-delay=0.05]
           env:

@@ -36,7 +36,9 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             train_one_step(step)
     else:
         state = {"model": model, "optimizer": optimizer, "data": clicks}
-        with deltadeck.Checkpointer(state, args.uri, every=args.every) as ckpt:  # 1
+        with deltadeck.Checkpointer(
+            state, args.uri, every=args.every, cache=args.cache
+        ) as ckpt:  # 1
             start = ckpt.restore()  # 2
             say(f"starting at step {start}")
             for step in range(start, args.steps):
@@ -75,6 +77,7 @@ def parse_args() -> argparse.Namespace:
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU for each rank")
     add("--uri", help="a folder or s3://bucket/prefix; in a pod the resource gives it")
     add("--every", help="steps or time between checkpoints, as 100 or 30s")
+    add("--cache", help="a local folder to restart from; in a pod the resource gives it")
     add("--step-delay", type=float, default=0.0, metavar="SECONDS", help="pause after each step")
     add("--no-checkpoints", action="store_true", help="train without DeltaDeck, to compare")
     args = parser.parse_args()
@@ -82,8 +85,8 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"the number of ranks must divide the batch size, {BATCH_SIZE}")
     if args.steps < 0 or not 0 <= args.step_delay < float("inf"):
         parser.error("--steps and --step-delay take a number from 0 up")
-    if args.no_checkpoints and (args.uri or args.every):
-        parser.error("--no-checkpoints leaves no use for --uri or --every")
+    if args.no_checkpoints and (args.uri or args.every or args.cache):
+        parser.error("--no-checkpoints leaves no use for --uri, --every or --cache")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and a build of torch for it")
     return args

@@ -24,7 +24,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: upload
-      image: deltadeck-examples:0.2.0
+      image: deltadeck-examples:0.3.0
       command: [sleep, "3600"]
       securityContext:
         allowPrivilegeEscalation: false

@@ -25,7 +25,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: trainer
-          image: deltadeck-examples:0.2.0
+          image: deltadeck-examples:0.3.0
           command: [python, examples/ratings/train.py, /data/ratings.dat]
           args: [--steps=5000, --step-delay=0.05]
           securityContext:

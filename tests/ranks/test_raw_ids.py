@@ -14,6 +14,7 @@ from tests.programs import cli
 from tests.ranks.jobs import whole
 from tests.ranks.test_resuming import resume
 from tests.ranks.torchrec_jobs import managed_collisions
+from tests.serve.training import CpuServer
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -120,3 +121,16 @@ def saves_sorted_maps(uri):
 def test_a_map_that_was_stored_sorted_restores(on_ranks, folder_uri):
     saved = on_ranks(2, saves_sorted_maps, folder_uri)[0][-1]
     assert_same(on_ranks(2, resume, managed_collisions, folder_uri, 7)[0][1], saved)
+
+
+def test_a_server_follows_the_ids_of_a_sharded_table(on_ranks, folder_uri):
+    table, server = "model.bags._embedding_module.embedding_bags.row_wise.weight", None
+    for steps in (5, 13):
+        held = by_id(on_ranks(2, goes_on, managed_collisions, folder_uri, steps)[0][3])
+        server = server or CpuServer(folder_uri, keys="auto", default=9, poll=None)
+        assert server.refresh() == steps
+        rows = server.lookup(table, torch.arange(IDS))
+        assert 0 < len(held) < IDS
+        assert rows.defaulted.tolist() == [id_ not in held for id_ in range(IDS)]
+        assert_same(rows[list(held)], torch.stack([columns[0] for columns in held.values()]))
+    server.close()

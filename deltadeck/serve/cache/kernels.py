@@ -4,11 +4,13 @@ It works on a block of ids at a time, in passes that each prefetch for the next.
 array, with the fields of its host cache and then those named below.
 """
 
+from array import array
 from typing import Any
 
 import numpy as np
 from numba import carray, int64, uint64
 
+from deltadeck.fingerprint import parallel
 from deltadeck.fingerprint.intrinsics import copy, fetch_add, load32, load64, prefetch
 from deltadeck.fingerprint.jit import inline, kernel, parallel_kernel
 from deltadeck.serve.cache.host_kernels import (
@@ -286,6 +288,13 @@ def lookup_together(address: int) -> None:
     offsets, weights = _array(call[10], call[11], np.int64), _array(call[12], call[13], np.uint8)
     result = lookup(table, ids, out, fates, on_miss, pooling, offsets, weights, address)
     fetch_add(address + 8, uint64(result))
+
+
+def lookup_shared(threads: int, *words: int) -> int:
+    """Run `lookup` on several threads, given each argument's address and size."""
+    call = array("q", (0, 0, *words))
+    parallel.run(lookup_together, call.buffer_info()[0], threads)
+    return call[1]
 
 
 @kernel("void(int64[::1], int64[::1], int64[::1])")

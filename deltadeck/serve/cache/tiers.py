@@ -133,7 +133,7 @@ class Tiers:
         """Fill `out`. If `lazy`, misses may get the default vector and be fetched later."""
         if not wait and table.keys_on_disk:
             raise WouldWait
-        threads = self.threads() if len(ids) > table.few and len(view.readers) == 1 else 1
+        threads = self.threads_for(view) if len(ids) > table.few else 1
         if lazy or self.shared:
             on_miss = kernels.SKIP if wait and not bags else kernels.GIVE_UP
         else:
@@ -150,6 +150,10 @@ class Tiers:
         marks = self.fill(view, table, ids, rows, lazy=lazy)
         table.pool(rows, out, bags)
         return marks
+
+    def threads_for(self, view: View) -> int:
+        """How many threads a large lookup takes: only one, if others are running beside it."""
+        return self.threads() if len(view.readers) == 1 else 1
 
     def defaulted(self, view: View, table: TableView, ids: Ids) -> NDArray[np.bool_]:
         """Mark the ids to which `kernels.lookup_at` gave the default row, if they may have it."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltadeck.fingerprint import parallel
 from deltadeck.mirror.version import Ids, LocalTable, RowPatch
 from deltadeck.serve.cache import host_kernels, kernels, lookups
 from deltadeck.serve.cache.host import HostCache
@@ -22,7 +21,7 @@ from deltadeck.store.io.sinks import Matrix
 
 Fates = NDArray[np.uint8]
 TIERS = "gpu", "host", "shared", "disk", "default"
-_THREAD_BYTES = 512 << 10
+_THREAD_BYTES = 128 << 10
 NO_WEIGHTS = np.empty(0, np.uint8)
 
 
@@ -99,6 +98,11 @@ class TableView:
             fields[start : start + 2] = index.fields()[:2] if index else 0
         return fields
 
+    @cached_property
+    def address(self) -> int:
+        """Of its `fields`."""
+        return address(self.fields)
+
     def count(self, tier: str, count: int) -> None:
         if self.answered:
             self.answered.add(tier, count)
@@ -146,9 +150,7 @@ class TableView:
         else:
             words = address(fields), address(ids), len(ids), address(out), len(out), address(fates)
             bagging = pooling, address(offsets), len(offsets), address(weights), len(weights)
-            call = np.array((0, 0, *words, on_miss, *bagging), np.int64)
-            parallel.run(kernels.lookup_together, address(call), threads)
-            result = int(call[1])
+            result = kernels.lookup_shared(threads, *words, on_miss, *bagging)
         if result < kernels.BAD_OFFSETS // 2:
             raise lookups.bad_offsets(self.table.name, len(ids))
         return result

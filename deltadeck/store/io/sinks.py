@@ -35,7 +35,11 @@ class ArraySink:
         return part.reshape(-1).data if part.flags.c_contiguous else None
 
     def write(self, rows: Index, columns: slice, data: Matrix) -> None:
-        as_items(self.matrix[:, columns])[rows] = as_items(data)
+        target = as_items(self.matrix[:, columns])
+        if isinstance(rows, slice) or target.itemsize <= 16 or not target.flags.c_contiguous:
+            target[rows] = as_items(data)
+        else:  # A third faster for wide rows.
+            target.put(rows, as_items(data))
 
 
 def as_items(matrix: Matrix) -> NDArray[Any]:

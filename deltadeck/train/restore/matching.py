@@ -17,7 +17,7 @@ from deltadeck.store.format.records import Shard
 from deltadeck.train.restore import advice
 from deltadeck.train.restore.combine import prune
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import MemoryBudget, Read, new_memory
+from deltadeck.train.restore.tensor_reader import MemoryBudget, Read
 from deltadeck.train.restore.values import entries
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, TensorAdapter
 from deltadeck.train.state.pieces import (
@@ -25,6 +25,7 @@ from deltadeck.train.state.pieces import (
     Piece,
     dtype_name,
     is_sharded,
+    new_memory,
     pieces_of,
     shape_of,
 )

@@ -21,12 +21,19 @@ from deltadeck.progress import byte_progress
 from deltadeck.store.backends.interface import Readable, Store
 from deltadeck.store.format import keys, layers
 from deltadeck.store.format.records import Shard
-from deltadeck.store.io import pages, reader
+from deltadeck.store.io import reader
 from deltadeck.store.io.sinks import ArraySink, Sink
 from deltadeck.train.capture.scanner import DirtyScanner, ShardState
 from deltadeck.train.restore.advice import Form
 from deltadeck.train.restore.device_sink import DeviceSink
-from deltadeck.train.state.pieces import TORCH_DTYPES, Piece, as_array, bytes_of, row_stride
+from deltadeck.train.state.pieces import (
+    TORCH_DTYPES,
+    Piece,
+    as_array,
+    bytes_of,
+    new_memory,
+    row_stride,
+)
 from deltadeck.units import format_size
 from deltadeck.verify.shards import Target, load_shards
 from deltadeck.verify.tables import Advance, raise_if_any
@@ -218,13 +225,6 @@ def _extent(tensor: torch.Tensor) -> int:
         return tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
-
-
-def new_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Prepare a tensor that was just made for being filled."""
-    if type(tensor) is torch.Tensor and tensor.is_cpu:
-        pages.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from deltadeck.fingerprint.cpu import Span
 from deltadeck.fingerprint.tracker import GROUP_BYTES
 from deltadeck.store.format.geometry import DTYPES, Box, shard_box
 from deltadeck.store.format.layers import whole_of
+from deltadeck.store.io import pages
 from deltadeck.store.io.sinks import Matrix
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
@@ -141,6 +142,13 @@ def bytes_of(piece: Piece) -> Span | torch.Tensor:
     span = span_of(piece)
     tensor = cast("torch.Tensor", span.owner)
     return span if tensor.is_cpu else byte_tensor(tensor, piece.box, span.stride)
+
+
+def new_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Prepare a tensor that was just made for being filled, or written to at random."""
+    if type(tensor) is torch.Tensor and tensor.is_cpu:
+        pages.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def byte_tensor(tensor: torch.Tensor, box: Box, stride: int) -> torch.Tensor:

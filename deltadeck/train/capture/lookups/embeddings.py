@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from deltadeck.train.capture.lookups.marks import LookupMarks
+from deltadeck.train.state.pieces import new_memory
 
 _FORWARDS = nn.Embedding.forward, nn.EmbeddingBag.forward
 _ROW_BY_ROW = {
@@ -24,7 +25,8 @@ class _Hook:
     """Kept apart from the marks, so that a deep copy of the model does not copy its optimizer."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self.flags = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        self.flags = new_memory(torch.empty(len(weight), dtype=torch.bool, device=weight.device))
+        self.flags.zero_()
         self.unwritten = False
         """Whether rows have been looked up that no optimizer has stepped since."""
 

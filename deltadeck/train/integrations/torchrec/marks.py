@@ -13,6 +13,7 @@ from deltadeck.fingerprint.gpu.memory import allocate, is_uvm
 from deltadeck.fingerprint.marking import mark_features
 from deltadeck.train.capture.lookups.marks import LookupMarks
 from deltadeck.train.integrations.torchrec.kernels import all_modules, fused_kernels, on_update
+from deltadeck.train.state.pieces import new_memory
 
 _WRITE_ONLY_LOOKUPS = {
     *("EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "LARS_SGD"),
@@ -28,7 +29,7 @@ class _KernelMarks:
         starts, device = [0, *accumulate(rows)], kernel.current_device
         weights = kernel.split_embedding_weights()
         uvm = any(map(is_uvm, weights))
-        self._flags = allocate(starts[-1], device, uvm).view(torch.bool).zero_()
+        self._flags = new_memory(allocate(starts[-1], device, uvm)).view(torch.bool).zero_()
         self._starts = torch.tensor([starts[t] for t in kernel.feature_table_map], device=device)
         self._fixed = self._flags.data_ptr(), starts[-1], self._starts.data_ptr(), len(self._starts)
         stateful = kernel.optimizer.name in _WRITE_ONLY_LOOKUPS
@@ -54,8 +55,8 @@ class _KernelMarks:
             # The operations below would take a few percent of a small model's step on a CPU.
             indices, offsets, features = indices.contiguous(), offsets.contiguous(), self._fixed[-1]
             ids = indices.data_ptr(), indices.element_size(), indices.numel()
-            bags = offsets.data_ptr(), offsets.element_size(), (offsets.numel() - 1) // features
-            mark_features(*self._fixed, *ids, *bags)
+            bounds = offsets.data_ptr(), offsets.element_size(), (offsets.numel() - 1) // features
+            mark_features(*self._fixed, *ids, *bounds)
             return
         # Nothing here may block the host, as a list for an index or an assigned number would.
         if batch_size_per_feature_per_rank:

@@ -16,10 +16,9 @@ from deltadeck.train.restore.adapting.stored_states import StoredState, StoredSt
 from deltadeck.train.restore.adapting.transfers import Numbers, RowMap, StoredTensor, Transfer
 from deltadeck.train.restore.matching import LiveForm
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import new_memory
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state.adapters import OptimizerAdapter
-from deltadeck.train.state.pieces import TORCH_DTYPES, is_sharded, pieces_of
+from deltadeck.train.state.pieces import TORCH_DTYPES, is_sharded, new_memory, pieces_of
 
 _FUSED_NAMES = {"sum": "momentum1", "exp_avg": "momentum1", "exp_avg_sq": "momentum2"}
 _MADE_AT_FIRST_STEP: dict[type, set[str]] = {

@@ -1,0 +1,1 @@
+"""The other ways in: start-up, the commands, two ranks and Lightning."""
