@@ -94,11 +94,15 @@ def restart(results: Results) -> str:
         [
             name + ", from shared memory" * (name == DLROVER),
             *map(seconds, (own["restore"], own["slowest"])),
-            *([format_size(own["read"]), seconds(own["lost"])] if own["lost"] else ["", ""]),
+            *(
+                [format_size(own["read"]), *map(seconds, (own["lost"], own["usual"]))]
+                if own["lost"]
+                else [""] * 3
+            ),
         ]
         for name, own in results[""].items()
     ]
-    head = "", "Restore", "The slowest", "Most read from MinIO", "Training lost"
+    head = "", "Restore", "The slowest", "Most read from MinIO", "Training lost, mean", "Median"
     return table(head, lines)
 
 

@@ -74,7 +74,7 @@ def run(case: Case, uri: str, checkpoints: int) -> Figures:
             "slowest": max(seconds for seconds, _ in own),
             "read": max(size for _, size in own),
             "lost": mean(lost.get(name, [0])),
-            "size": case.size,
+            "usual": median(lost.get(name, [0])),
         }
         for name, own in restores.items()
     }

@@ -63,31 +63,24 @@ def folds(
     reader, stacks = IndexReader(store), Stacks(store)
 
     def plan(rank: int) -> tuple[int, list[Shard], dict[int, Fold]]:
-        shards = Chain(reader, rank).at(checkpoint).shards
-        return rank, shards, folds_of(shards, stacks, bound)
+        shards, found = Chain(reader, rank).at(checkpoint).shards, {}
+        for number, shard in enumerate(shards):
+            sizes = [layers.stored_size(shard.box, layer) for layer in layers.deltas(shard)]
+            over = sizes and over_bound(shard.box.size, sizes, bound)
+            if over and (fold := plan_merge(stacks.measure(shard), bound)):
+                found[number] = fold
+        return rank, shards, found
 
     return in_parallel(RANK_THREADS, plan, range(checkpoint.ranks))
 
 
-def folds_of(shards: Sequence[Shard], stacks: Stacks, bound: Bound) -> dict[int, Fold]:
-    found = {}
-    for number, shard in enumerate(shards):
-        sizes = [layers.stored_size(shard.box, layer) for layer in layers.deltas(shard)]
-        over = sizes and over_bound(shard.box.size, sizes, bound)
-        if over and (fold := plan_merge(stacks.measure(shard), bound)):
-            found[number] = fold
-    return found
-
-
-def tasks_of(rank: int, shards: Sequence[Shard], found: dict[int, Fold]) -> list[Task]:
-    weighed = (unit for n, fold in found.items() for unit in _units(n, shards[n], fold))
-    batches = constrained_batches(weighed, TASK_BYTES, get_len=lambda item: item[1])
-    return [Task(rank, [unit for unit, _ in batch]) for batch in batches]
-
-
 def make_plan(store: Store, checkpoint: Checkpoint, bound: Bound) -> Plan:
-    ranks = folds(store, checkpoint, bound)
-    return Plan(checkpoint.point, [task for rank in ranks for task in tasks_of(*rank)])
+    tasks = []
+    for rank, shards, found in folds(store, checkpoint, bound):
+        weighed = (unit for n, fold in found.items() for unit in _units(n, shards[n], fold))
+        batches = constrained_batches(weighed, TASK_BYTES, get_len=lambda item: item[1])
+        tasks += [Task(rank, [unit for unit, _ in batch]) for batch in batches]
+    return Plan(checkpoint.point, tasks)
 
 
 def check(task: Task, shards: Sequence[Shard]) -> None:

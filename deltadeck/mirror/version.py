@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from deltadeck.store.format.geometry import DTYPES, row_dims, whole_box
 from deltadeck.store.format.records import Checkpoint, Shard
-from deltadeck.store.io.sinks import Matrix, as_items
+from deltadeck.store.io.sinks import Matrix, as_items, scatter
 
 Ids = NDArray[np.int64]
 
@@ -66,7 +66,7 @@ class RowPatch(NamedTuple):
     rows: Matrix
 
     def lay_on(self, matrix: Matrix) -> None:
-        as_items(matrix)[self.ids] = as_items(self.rows)
+        scatter(matrix, self.ids, self.rows)
 
     def between(self, start: int, stop: int) -> "RowPatch":
         part = slice(*self.ids.searchsorted((start, stop)))

@@ -86,5 +86,5 @@ class Keeper:
         self._commits.release()
         updater, key = self._of(note.rank), keys.commit(note.point, note.rank)
         updater.commit(note.point, records.decode("", key, record, Commit).state.shards)
-        updater.fold(note.point, lambda: self._closed)
+        updater.fold(lambda: self._closed)
         self._error = None

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 
+import numpy as np
 import pytest
 import torch
 
@@ -97,7 +98,24 @@ def test_a_copy_that_is_emptied_in_mid_run_catches_up(job):
 def test_folds_bound_a_long_runs_copy(job):
     job.live(70)
     assert job.used() < 1.5 * SIZE
-    assert job.live() == 0
+    assert job.live(read_only=True) == job.live(step=69) == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_folds_follow_blocks_that_are_rewritten_grow_and_shrink(job, seed):
+    random, table = np.random.default_rng(seed), torch.zeros(40, 1 << 16)  # 16 rows to a block
+    state = {"table": table, "bias": torch.zeros(3000)}
+
+    def change(state, salt):
+        rows = max(len(table) + random.integers(-6, 9), 20)
+        table.data = torch.cat([table, torch.rand(8, 1 << 16)])[:rows].clone()
+        table[random.integers(rows, size=3)] += 1
+        table[16 * random.integers(6) :][:16] += 1
+        state["bias"][random.integers(3000, size=20)] += 1
+
+    for _ in range(2):
+        job.live(9, state=state, change=change)
+    assert job.live(state={name: torch.zeros_like(t) for name, t in state.items()}) == 0
 
 
 def test_a_state_that_changes_whole_is_kept_at_most_twice(job):

@@ -11,14 +11,11 @@ from msgspec.structs import replace
 
 from deltadeck.errors import Damaged
 from deltadeck.store.format import keys, layers
-from deltadeck.store.format.geometry import BLOCK_BYTES, RANGE_BLOCKS
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Chunk, Shard
 
-_HEADROOM = 1.5
+_HEADROOM = 1.4
 """Beside a shard there must be room for its deltas."""
-FOLD_BYTES = BLOCK_BYTES * RANGE_BLOCKS
-"""A fold writes at most a range before it gives up what that replaces."""
 
 
 class Held(msgspec.Struct, frozen=True, array_like=True):
@@ -90,10 +87,9 @@ def fitting(shards: Sequence[Shard], capacity: int) -> list[Shard]:
     """The shards that a copy of this many bytes keeps."""
     kept, total = [], 0
     for shard in shards:
-        size = total + shard.box.size
-        if _HEADROOM * size + min(size, FOLD_BYTES) <= capacity:
+        if _HEADROOM * (total + shard.box.size) <= capacity:
             kept.append(shard)
-            total = size
+            total += shard.box.size
     return kept
 
 

@@ -1,38 +1,27 @@
 """Brings a rank's copy from one commit to the next, and folds its deltas when they are many."""
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import count
 
 from more_itertools import split_when
 from msgspec.structs import replace
 
-from deltadeck.errors import Damaged, StoreError
+from deltadeck.errors import StoreError
 from deltadeck.log import log
-from deltadeck.merge import merger, tasks
-from deltadeck.merge.planner import Bound
-from deltadeck.merge.stacks import Stacks
-from deltadeck.mirror.node import contents
-from deltadeck.mirror.node.contents import FOLD_BYTES, Contents, Held
+from deltadeck.mirror.node import contents, folding
+from deltadeck.mirror.node.contents import Contents, Held
 from deltadeck.mirror.node.copy import Extents, NodeCopy, extents_of
 from deltadeck.store.backends.interface import Full, Store
 from deltadeck.store.catalog.catalog import Catalog, with_catalog
-from deltadeck.store.format import keys, layers
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.records import Shard
 from deltadeck.units import format_size
 
-BOUND = Bound(reads=1.25, layers=32)
 _CATCH_UP_SECONDS = 60.0
 """How long to wait after catching up was in vain. It reads the catalog, and perhaps many rows."""
 _LOCK_SECONDS = 3600.0
-_FIRST_VERSION = 10**11
-"""A fold's objects sort after those that any merge of the store wrote for the same checkpoint."""
 _FETCH_BYTES = 8 << 20
-_folding = threading.Lock()
-"""One lane folds at a time, which bounds the sidecar's memory."""
 
 _Pair = tuple[Held | None, Held | None]
 """A shard as the copy has it, and as it is to become."""
@@ -51,7 +40,6 @@ class Updater:
         """The chunks that were written since the last commit."""
         self._left_out: set[str] = set()
         self._trimmed, self._next_catch_up = False, 0.0
-        self._versions = count(_FIRST_VERSION)
 
     def add_part(
         self,
@@ -94,35 +82,12 @@ class Updater:
         finally:
             self._arrived, self._trimmed = {}, False
 
-    def fold(self, point: Point, stop: Callable[[], bool]) -> None:
-        """If the copy is over its bound, fold the shards that are at this checkpoint."""
-        held = self._load()
-        stacked = [own.shard for own in held if own.point == point]
-        size = sum(shard.box.size for shard in stacked)
-        depth = len({keys.point_of(c.object) for s in stacked for c in s.chunks if c.sparse})
-        if size + layers.delta_bytes(stacked) <= BOUND.reads * size and depth <= BOUND.layers:
-            return
-        shards = [own.visible().shard for own in held if own.point == point]
-        stale = [own for own in held if own.point != point]
-        found = tasks.folds_of(shards, Stacks(self.copy), BOUND)
-        todo, start = tasks.tasks_of(self.rank, shards, found), self.copy.used
-        with suppress(_Overtaken):
-            for task in todo:
-                try:
-                    version = next(self._versions)
-                    with _folding:
-                        receipt = merger.run_task(self.copy, shards, task.units, point, version)
-                    shards = tasks.folded(shards, [(task, receipt)])
-                except Damaged:  # The next commit finds them missing, and reads them anew.
-                    bad = {unit.shard for unit in task.units}
-                    self._publish([Held(s, point) for n, s in enumerate(shards) if n not in bad])
-                    raise
-                ending = task is todo[-1] or stop()
-                if ending or self.copy.room() < 2 * FOLD_BYTES or self.copy.used - start > size / 8:
-                    self._publish([Held(shard, point) for shard in shards] + stale)
-                    start = self.copy.used
-                if ending:
-                    break
+    def fold(self, stop: Callable[[], bool]) -> None:
+        """Fold the deltas if they are many. The next commit reads a damaged shard anew."""
+        if folding.is_due(held := self._load()):
+            with suppress(_Overtaken):
+                if (folded := folding.fold(self.copy, held, stop)) is not None:
+                    self._publish(folded)
 
     def _lay(self, point: Point, shards: Sequence[Shard]) -> bool:
         """Returns whether every shard that the copy has room for is now at this checkpoint."""

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-_POPULATE_READ = 22
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
 _HUGE_BYTES = 4 << 20
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -19,11 +19,13 @@ def aligned(size: int) -> NDArray[np.uint8]:
     return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
-def populate(address: int, size: int) -> bool:
+def populate(address: int, size: int, write: bool = False) -> bool:
     """Read part of a mapped file in. False if that fails, where touching it would be a SIGBUS."""
-    prefer_huge_pages(address, size)  # What the page cache holds in these, it maps far sooner.
+    if not write:  # What the page cache holds in these, it maps far sooner.
+        prefer_huge_pages(address, size)
     # Linux before 5.14 does not know this advice, and then faults the pages in one by one.
-    return _advise(address, size, _POPULATE_READ) or ctypes.get_errno() == errno.EINVAL
+    advice = _POPULATE_WRITE if write else _POPULATE_READ
+    return _advise(address, size, advice) or ctypes.get_errno() == errno.EINVAL
 
 
 def prefer_huge_pages(address: int, size: int) -> None:

@@ -75,8 +75,12 @@ def read(
     requests: Sequence[Request],
     advance: Callable[[int], object] | None = None,
     threads: int | None = None,
+    checksums: bool = True,
 ) -> None:
-    """Carry out the requests. `advance` is told of the bytes as they are read."""
+    """Carry out the requests. `advance` is told of the bytes as they are read.
+
+    Without `checksums` the rows are not checked, and the caller must prove them by their digests.
+    """
     scratch = threading.local()
     futures: list[Future[None]] = []
 
@@ -84,7 +88,7 @@ def read(
         size = batch.stop - batch.start
         if len(getattr(scratch, "memory", b"")) < size:
             scratch.memory = np.empty(max(size, BATCH_BYTES), np.uint8).data
-        fetched = _fetch(store, batch, scratch.memory)
+        fetched = _fetch(store, batch, scratch.memory, checksums)
         for earlier in batch.after:
             futures[earlier].result()  # Submitted before this one, so it is running or done.
         for piece, rows, ids in fetched:
@@ -152,7 +156,7 @@ def _place(piece: _Piece) -> memoryview | None:
 
 
 def _fetch(
-    store: Readable, batch: _Batch, scratch: memoryview
+    store: Readable, batch: _Batch, scratch: memoryview, checksums: bool
 ) -> list[tuple[_Piece, Matrix, NDArray[np.int64] | None]]:
     """Read and check a batch. Returns the pieces that did not land in their sinks."""
     buffers, filled = [], 0
@@ -170,7 +174,8 @@ def _fetch(
         size = chunk.count * width
         end = extents.extent_size(size)
         rows = stored[:size] if piece.place is None else piece.place
-        _verify(store, chunk.object, chunk.offset, rows, stored[size:end])
+        if checksums:
+            _verify(store, chunk.object, chunk.offset, rows, stored[size:end])
         if piece.place is None:
             ids = _ids(store, chunk, chunk.offset + end, stored[end:]) if chunk.sparse else None
             fetched.append((piece, np.frombuffer(rows, np.uint8).reshape(-1, width), ids))

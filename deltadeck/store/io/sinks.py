@@ -35,11 +35,16 @@ class ArraySink:
         return part.reshape(-1).data if part.flags.c_contiguous else None
 
     def write(self, rows: Index, columns: slice, data: Matrix) -> None:
-        target = as_items(self.matrix[:, columns])
-        if isinstance(rows, slice) or target.itemsize <= 16 or not target.flags.c_contiguous:
-            target[rows] = as_items(data)
-        else:  # A third faster for wide rows.
-            target.put(rows, as_items(data))
+        scatter(self.matrix[:, columns], rows, data)
+
+
+def scatter(matrix: Matrix, rows: Index, data: Matrix) -> None:
+    """Set some rows of a matrix."""
+    target = as_items(matrix)
+    if isinstance(rows, slice) or target.itemsize <= 16 or not target.flags.c_contiguous:
+        target[rows] = as_items(data)
+    else:  # A third faster for wide rows.
+        target.put(rows, as_items(data))
 
 
 def as_items(matrix: Matrix) -> NDArray[Any]:

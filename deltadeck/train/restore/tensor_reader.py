@@ -125,7 +125,7 @@ def _read_copies(
     guesses, overlay = copies.guesses([read.shards[0] for read in whole])
     tried, right = [Read(whole[n].piece, [shard]) for n, shard in guesses.items()], []
     with suppress(*TROUBLE):
-        pieces.read(overlay, tried)
+        pieces.read(overlay, tried, checksums=False)
         right = [shard for piece, (shard,) in tried if pieces.digest(piece) == shard.digest]
     copies.keep(right, overlay)
     done = {(shard.name, shard.box) for shard in right}
@@ -142,7 +142,7 @@ class _PieceReader:
         self.scanned: dict[RowFingerprints, int] = {}
         self.size, self.objects = 0, set[str]()
 
-    def read(self, store: Readable, reads: Sequence[Read]) -> list[Shard]:
+    def read(self, store: Readable, reads: Sequence[Read], checksums: bool = True) -> list[Shard]:
         """Returns the shards that are known by now not to have their digests."""
         targets: list[Target] = []
         direct, rest = [], []
@@ -154,7 +154,7 @@ class _PieceReader:
                 direct.append((state.tracker, len(own)))
             else:
                 rest.append(read)
-        self._read_through_sinks(store, rest)
+        self._read_through_sinks(store, rest, checksums)
         loaded = load_shards(store, targets, self._advance, torch.get_num_threads())
         digests = iter(loaded.digests)
         for tracker, count in direct:
@@ -163,7 +163,7 @@ class _PieceReader:
         self.objects.update(loaded.objects)
         return loaded.wrong
 
-    def _read_through_sinks(self, store: Readable, reads: list[Read]) -> None:
+    def _read_through_sinks(self, store: Readable, reads: list[Read], checksums: bool) -> None:
         """While one group of pieces is read and uploaded, the one before it is hashed."""
         arrived: Sequence[Read] = ()
         groups = constrained_batches(reads, _GROUP_BYTES, None, lambda r: r.piece.box.size, False)
@@ -173,7 +173,9 @@ class _PieceReader:
                 requests = [
                     r for read, sink in pairs for r in reader.requests_for(read.shards, sink)
                 ]
-                reading = thread.submit(reader.read, store, requests, self._advance)
+                reading = thread.submit(
+                    reader.read, store, requests, self._advance, None, checksums
+                )
                 self._scan(arrived)
                 reading.result()
             arrived = group
