@@ -69,4 +69,5 @@ def refresh_lines(run):
                     assert refresh.result() == step
             before, during = (np.percentile(times, 99) * 1e6 for times in (quiet, busy))
             head = {"rows changed": changed, "ids": count, "refresh, ms": np.median(took) * 1e3}
-            yield head | {"quiet p99": before, "p99 in a refresh": during, "ratio": during / before}
+            head |= {"quiet p99": before, "p99 in a refresh": during, "ratio": during / before}
+            yield head | {"slowest in a refresh": max(busy) * 1e6}

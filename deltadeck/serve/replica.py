@@ -16,6 +16,7 @@ from deltadeck.mirror import updates
 from deltadeck.mirror.disk import Disk
 from deltadeck.mirror.version import Version
 from deltadeck.serve.cache.index import KeySource
+from deltadeck.serve.cache.pacing import yielding_to_lookups
 from deltadeck.serve.cache.publisher import Publisher
 from deltadeck.serve.cache.tiers import Tiers
 from deltadeck.serve.cache.view import Answered, View
@@ -153,7 +154,8 @@ class Replica:
         try:
             self._recall()
             self.publisher.settle()
-            with_catalog(self._store, self._advance, self._catalog)
+            with yielding_to_lookups(self.tiers):
+                with_catalog(self._store, self._advance, self._catalog)
         except Exception as error:
             self._catalog = None
             if not self._closed.is_set():

@@ -1,15 +1,20 @@
 """Lookups run side by side, and each reply still comes from one checkpoint."""
 
 import signal
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import embedding_bag
 
+from deltadeck.serve.cache import pacing
 from deltadeck.serve.cache import shared as shared_tier
+from deltadeck.serve.cache.tiers import Tiers
 from tests.programs import eventually
 from tests.serve.test_following import merge_all
 from tests.serve.test_keys import IDS, KEYS, raw_ids
@@ -117,3 +122,22 @@ def test_a_miss_that_waits_for_valkey_holds_up_neither_hits_nor_the_next_step(
         assert (waiting.result().step, refresh.result()) == (1, 2)
         trainer.check(USERS, torch.arange(4000), waiting.result())
         trainer.check_all(server)
+
+
+def test_a_refresh_rests_only_while_lookups_come_and_not_for_ever(monkeypatch):
+    def work(lookups_come):
+        tiers.was_read, rests[:] = True, []
+        with pacing.yielding_to_lookups(tiers):
+            for _ in range(1000):
+                tiers.was_read |= lookups_come
+                abs(0)
+        assert sys.getprofile() is None
+        return len(rests)
+
+    tiers, rests = Tiers(None, None, None), []
+    monkeypatch.setattr(pacing, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(
+        pacing, "time", SimpleNamespace(perf_counter=time.perf_counter, sleep=rests.append)
+    )
+    assert work(lookups_come=False) == 1
+    assert work(lookups_come=True) == 250

@@ -57,6 +57,8 @@ class Tiers:
         self.threads: Callable[[], int] = lambda: 1
         """How many threads may share a large lookup."""
         self.view: View | None = None
+        self.was_read = False
+        """Set by every lookup, for whoever wants to know whether any come."""
         self.absence = "no checkpoint has been loaded yet"
         self._inserter = ThreadPoolExecutor(1, "deltadeck-insert")
         self._insertions = threading.Semaphore(_MOST_INSERTIONS)
@@ -68,7 +70,7 @@ class Tiers:
 
     def read(self, action: Callable[..., Result], *arguments: Any) -> Result:
         """Call `action` with the current view and these arguments."""
-        token = object()
+        token, self.was_read = object(), True
         while True:
             view = self.view or self.current()
             try:
