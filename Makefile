@@ -6,12 +6,12 @@ PIP := $(BIN)/pip install --quiet
 FBGEMM ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),fbgemm-gpu,fbgemm-gpu-cpu)==1.8.0
 FETCH := $(BIN)/python scripts/fetch.py
 
-.PHONY: demo test test-stores soak lint e2e e2e-full bench gpu gpu-present dist
+.PHONY: demo test test-stores soak lint e2e e2e-full bench gpu gpu-present dist bytecode
 
 demo: .venv/.train
 	$(BIN)/deltadeck demo
 
-test: .venv/.dev .tools/minio/bin/minio .tools/valkey/bin/valkey-server
+test: bytecode .tools/minio/bin/minio .tools/valkey/bin/valkey-server
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not soak and not emulated"
 
 test-stores: .venv/.dev .tools/seaweedfs/bin/weed .tools/azurite/node_modules/azurite
@@ -32,7 +32,7 @@ e2e: .venv/.dev
 e2e-full: .venv/.dev
 	$(BIN)/pytest e2e
 
-bench: .venv/.dev .tools/minio/bin/minio .tools/peers
+bench: bytecode .tools/minio/bin/minio .tools/peers
 	$(BIN)/python -m benchmarks.checkpointing $(BENCH)
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.restoring --page docs/restoring.md
@@ -50,6 +50,10 @@ dist: .venv/.train .tools/helm/bin/helm
 	$(PIP) build
 	$(BIN)/python -m build --outdir dist
 	.tools/helm/bin/helm package charts/deltadeck --destination dist
+
+# An installed package has this. Without it, every sidecar and merge would compile its source.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q deltadeck sidecar operator
 
 .venv/.train: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -45,7 +45,7 @@ class Merges:
             self._await(deadline)
 
     def _start(self) -> None:
-        command = [sys.executable, "-P", "-m", "deltadeck", "merge"]
+        command = [sys.executable, "-P", "-m", "deltadeck_sidecar.merge_once"]
         self._process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)

@@ -1,1 +1,0 @@
-"""The other ways in: start-up, the commands, two ranks and Lightning."""
