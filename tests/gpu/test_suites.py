@@ -18,6 +18,9 @@ import pytest
         ("tests/train/test_exact.py", "not every_listed"),
         pytest.param("tests/train/test_exact.py", "every_listed", marks=pytest.mark.soak),
         pytest.param("tests/restore", "test", marks=pytest.mark.soak),
+        pytest.param("tests/train/test_saving.py", "test", marks=pytest.mark.soak),
+        # torch.compile does not trace under the simulation's dispatch mode.
+        pytest.param("tests/lookups", "not compiling", marks=pytest.mark.soak),
     ],
 )
 def test_a_suite_passes_through_the_gpu_engine(suite, names):

@@ -212,3 +212,30 @@ def test_a_reader_does_not_wait_for_the_upload_that_it_has_just_begun(gpu, folde
             ckpt.restore()
         assert gpu.counts["syncs"] - before == own["syncs"]
     assert_same(table, torch.ones(500, 32))
+
+
+def test_a_restart_reads_a_folded_copy_and_the_store_where_that_is_damaged(
+    gpu, folder_uri, tmp_path, caplog
+):
+    def live(steps):
+        caplog.clear()
+        state = {"table": torch.zeros(2000, 16, device="cuda")}
+        with deltadeck.Checkpointer(state, folder_uri, every=1, cache=tmp_path / "cache") as ckpt:
+            ckpt.restore()
+            assert torch.equal(state["table"].cpu(), expected)
+            for step in range(steps):
+                state["table"][step::7] += step + 1
+                expected[step::7] += step + 1
+                ckpt.step()
+                ckpt.wait()
+                time.sleep(0.05)
+        return "and 0 B from the store" in caplog.text
+
+    caplog.set_level("INFO", "deltadeck")
+    expected = torch.zeros(2000, 16)
+    live(6)
+    assert live(0)
+    with min(tmp_path.glob("cache/*/objects/*")).open("r+b") as file:
+        file.write(b"x" * 640)
+    assert not live(0)
+    assert live(0)

@@ -52,7 +52,7 @@ def test_a_lane_that_cannot_upload_does_not_hold_up_the_other(on_ranks, pod, fol
 def example(**options):
     """The example's output, in a rank that is running already."""
     sys.path.insert(0, str(EXAMPLE))
-    defaults = {"criteo_file": None, "uri": None, "every": None, "step_delay": 0}
+    defaults = {"criteo_file": None, "uri": None, "every": None, "cache": None, "step_delay": 0}
     with redirect_stdout(StringIO()) as output:
         train = runpy.run_path(str(EXAMPLE / "train.py"))["train"]
         train(

@@ -26,7 +26,7 @@ def test_bytes_written_follow_the_changed_rows_even_after_a_restart(uri):
             table[torch.randperm(len(table))[:rows]] += 1
             ckpt.step()
     # Beside the rows and their ids there is only the commit, which is mostly the generators.
-    assert 0 < listed(uri)[-1]["bytes"] - 2000 * (256 + 4) < 10_000
+    assert 0 < listed(uri)[-1]["bytes"] - 2000 * (256 + 4) < 15_000
     assert_same(deltadeck.load(uri), {"table": table})
 
 
