@@ -18,17 +18,23 @@ def test_a_rollback_forgets_the_batch_that_was_prefetched(tmp_path, monkeypatch,
     kind, checked = kernels.SplitTableBatchedEmbeddingBagsCodegen, []
     forward = kind.forward
 
+    def queue(context, module):
+        """TorchRec's prefetch needs streams. This queues a batch's ids in place of their slots."""
+        (features,) = batch = context.input_dist_tensors_requests.pop(module.forward._name).wait()
+        for kernel in kernels.fused_kernels(module):
+            kernel.timesteps_prefetched.append(kernel.timestep)
+            kernel.lxu_cache_locations_list.append(features.values().int())
+            kernel.lxu_cache_locking_counter = kernel.lxu_cache_locking_counter.sum() + 1
+        return batch
+
     def prefetch(context, modules, *_):
-        """TorchRec's needs streams. This one queues a batch's ids in place of their slots."""
         for module in modules:
             name = module.forward._name
-            (features,) = batch = context.input_dist_tensors_requests.pop(name).wait()
-            context.module_input_post_prefetch[name] = batch
+            context.module_input_post_prefetch[name] = queue(context, module)
             context.module_contexts_post_prefetch[name] = context.module_contexts.pop(name)
-            for kernel in kernels.fused_kernels(module):
-                kernel.timesteps_prefetched.append(kernel.timestep)
-                kernel.lxu_cache_locations_list.append(features.values().int())
-                kernel.lxu_cache_locking_counter = kernel.lxu_cache_locking_counter.sum() + 1
+
+    def prefetch_of_1_6(batch, context, modules, *_):
+        return {module.forward._name: queue(context, module) for module in modules}
 
     def check_queue(kernel, indices, *args, **kwargs):
         checked.append(
@@ -38,7 +44,11 @@ def test_a_rollback_forgets_the_batch_that_was_prefetched(tmp_path, monkeypatch,
         kernel.lxu_cache_locking_counter -= 1
         return forward(kernel, indices, *args, **kwargs)
 
-    monkeypatch.setattr(train_pipelines, "prefetch_embeddings", prefetch)
+    if hasattr(train_pipelines, "prefetch_embeddings"):
+        monkeypatch.setattr(train_pipelines, "prefetch_embeddings", prefetch)
+    else:
+        monkeypatch.setattr(train_pipelines, "_prefetch_embeddings", prefetch_of_1_6)
+        monkeypatch.setattr(uvm.Batch, "record_stream", lambda *_: None)
     monkeypatch.setattr(kind, "forward", check_queue)
     uvm.run(torch.device("cpu"), tmp_path)
     assert checked and all(checked)

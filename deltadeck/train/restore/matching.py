@@ -15,9 +15,10 @@ from deltadeck.store.format.geometry import Box
 from deltadeck.store.format.nodes import HIDDEN, RNG, Dict, Node, Path, Table
 from deltadeck.store.format.records import Shard
 from deltadeck.train.restore import advice
+from deltadeck.train.restore.budget import MemoryBudget
 from deltadeck.train.restore.combine import prune
+from deltadeck.train.restore.piece_reader import Read
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import MemoryBudget, Read
 from deltadeck.train.restore.values import entries
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, TensorAdapter
 from deltadeck.train.state.pieces import (

@@ -15,7 +15,7 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format.geometry import Box
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
-from deltadeck.train.restore.tensor_reader import Read
+from deltadeck.train.restore.piece_reader import Read
 from deltadeck.verify import tables
 
 

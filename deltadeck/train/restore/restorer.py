@@ -19,8 +19,9 @@ from deltadeck.train.restore import advice, proof
 from deltadeck.train.restore.adapting.moves import Moves
 from deltadeck.train.restore.cache import Cache
 from deltadeck.train.restore.matching import Match, peek
+from deltadeck.train.restore.piece_reader import Read
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import Filled, Read, fill, scan_unproved
+from deltadeck.train.restore.tensor_reader import Filled, fill, scan_unproved
 from deltadeck.train.restore.values import read_value
 from deltadeck.train.state import tree
 from deltadeck.train.state.adapters import Adapter

@@ -10,8 +10,8 @@ from deltadeck.progress import byte_progress
 from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import layers, nodes
 from deltadeck.store.format.nodes import Node
+from deltadeck.train.restore.budget import MemoryBudget
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import MemoryBudget
 from deltadeck.train.state import tree
 from deltadeck.train.state.pieces import as_array
 from deltadeck.verify.tables import box_of, content_of, read_tables

@@ -157,7 +157,9 @@ def _wrap_pipelines() -> None:
 def _in_flight(pipeline: Any) -> int:
     if isinstance(pipeline, train_pipelines.TrainPipelineBase):
         return pipeline._cur_batch is not None
-    return len(pipeline.batches)
+    # TorchRec 1.6's prefetching pipeline keeps its batches in these, and not in the queue.
+    apart = (getattr(pipeline, name, None) for name in ("_batch_i", "_batch_ip1"))
+    return len(pipeline.batches) or sum(batch is not None for batch in apart)
 
 
 def _discard_batches(pipeline: Any) -> None:

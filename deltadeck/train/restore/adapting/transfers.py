@@ -19,8 +19,9 @@ from deltadeck.train.capture.engines import wait_for_gpus
 from deltadeck.train.capture.scanner import DirtyScanner
 from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore import proof
+from deltadeck.train.restore.piece_reader import Read, sinks_of
 from deltadeck.train.restore.source import Source
-from deltadeck.train.restore.tensor_reader import Read, fill, scan_unproved, sinks_of
+from deltadeck.train.restore.tensor_reader import fill, scan_unproved
 from deltadeck.train.state.pieces import TORCH_DTYPES, Piece
 from deltadeck.verify.digests import mismatch
 from deltadeck.verify.tables import Region, proved_regions
