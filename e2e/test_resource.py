@@ -147,6 +147,11 @@ def test_a_store_with_a_private_ca_works_and_its_outage_is_reported(space, tmp_p
     during = last_step(space.log(pods[0]))
     space.wait_log(pods[0], f"trained step {during + 20} ")
 
+    # A write that was in flight at the first move may have made the folder again.
+    stray = (
+        "cd /tmp/data; if [ -d checkpoints ]; then cp -a checkpoints/. .away; rm -r checkpoints; fi"
+    )
+    space.execute(server, "sh", "-c", stray)
     space.execute(server, "python", "-c", moved.format(".away", "checkpoints"))
     space.wait_checkpoint(during)
     space.wait_condition("Protected", "Checkpointing")
