@@ -65,7 +65,9 @@ def _systems(figures: Figures, columns: Sequence[str], compared: Sequence[str]) 
     lines = [[name, *(cell(c, figures[name][c]) for c in columns)] for name in names]
     for name, mode in ((OURS, "default"), (LOOKUPS, "lookups")):
         if name in figures:
-            gains = (f"**{times(gain(figures, c, name))}**" * (c in compared) for c in columns)
+            gains = (
+                f"**{times(gain(figures, c, name))}**" if c in compared else "" for c in columns
+            )
             lines.append([f"**Best peer ÷ DeltaDeck, {mode}**", *gains])
     return table(("", *map(_TITLES.__getitem__, columns)), lines)
 

@@ -20,7 +20,8 @@ def _quietly(environment: dict[str, str], function: Callable[..., Any], **argume
     os.environ.update(environment)
     warnings.simplefilter("ignore")
     logging.getLogger("torchrec").setLevel(logging.ERROR)
-    logging.getLogger("deltadeck").setLevel(logging.WARNING)
+    for name in ("botocore", "deltadeck"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     return function(**arguments)
 
 

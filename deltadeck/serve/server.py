@@ -128,6 +128,10 @@ class EmbeddingServer:
         """
         tiers, closed = self._tiers, include_last_offset
         if self._gpu:
+            if offsets is None and pooling is None and weights is None:
+                rows = tiers.read(self._gpu.quick_lookup, table, ids, by_row)
+                if rows is not None:
+                    return rows
             given = ({table: part} for part in (ids, offsets, pooling, weights))
             return tiers.read(self._find_many, *given, closed, by_row)[table]
         if weights is None:

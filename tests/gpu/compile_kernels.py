@@ -49,10 +49,12 @@ def variants():
     yield training.compact, table, {"LIST": False}
     yield training.compact, table, {"LIST": True}
     yield training.fill, table, {}
-    integers = dict.fromkeys(["call", "ids", "index", "missed_ids", "missed_places"], "*i64")
+    integers = dict.fromkeys(
+        ["call", "ids", "index", "missed_ids", "missed_places", "reports"], "*i64"
+    )
     for unit, columns in ("*i64", 64), ("*i8", 16):
         pointers = integers | {"out": unit, "fetched": unit}
-        for kernel in serving.probe, serving.fill:
+        for kernel in serving.probe, serving.fill, serving.read, serving.admit:
             yield kernel, pointers, {"KEYS": 32, "COLUMNS": columns}
 
 

@@ -8,7 +8,7 @@ def test_every_kernel_compiles_for_sm_90_with_vector_loads_and_no_fence():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     kernels = json.loads(subprocess.check_output(command, env=environment))
-    assert len(kernels) == 6
+    assert len(kernels) == 8
     assert (
         max(kernel["spilled"] for kernel in kernels.values()) <= 16
     )  # Triton 3.6 spills a little.

@@ -1,5 +1,7 @@
 """The embedding server on a simulated GPU, which is not the current device of any thread."""
 
+import gc
+
 import pytest
 import torch
 
@@ -27,12 +29,13 @@ def trainer(folder_uri):
         yield model.requires_grad_(False), publish
 
 
+@pytest.mark.parametrize("host_cache", [0, "1Mi"])
 @pytest.mark.parametrize("gpu_cache", [0, "32Ki", "1Mi"])
-def test_a_call_waits_once_and_compiles_nothing(trainer, gpu, folder_uri, gpu_cache):
+def test_a_call_waits_once_and_compiles_nothing(trainer, gpu, folder_uri, gpu_cache, host_cache):
     model, publish = trainer
     weights = {f"model.{name}": weight for name, weight in model.state_dict().items()}
     with deltadeck.EmbeddingServer(
-        folder_uri, device=GPU, gpu_cache=gpu_cache, poll=None
+        folder_uri, device=GPU, gpu_cache=gpu_cache, host_cache=host_cache, poll=None
     ) as server:
         compiles = gpu.counts["compiles"]
         for names in ([*weights], [*weights][:1], [*weights][1:]):
@@ -48,6 +51,24 @@ def test_a_call_waits_once_and_compiles_nothing(trainer, gpu, folder_uri, gpu_ca
             server.refresh()
         assert gpu.counts["compiles"] == compiles
     assert gpu.contexts == {3}
+
+
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_the_hosts_cache_is_pinned_while_it_is_served(trainer, gpu, folder_uri, can_pin, caplog):
+    weight, ids = trainer[0]["tables"][2].weight, torch.arange(40, device=GPU)
+    gpu.can_pin, name = can_pin, "model.tables.2.weight"
+    before = set(gpu.pinned)
+    with deltadeck.EmbeddingServer(folder_uri, device=GPU, gpu_cache=0, tables=name) as server:
+        (cache,) = gpu.pinned.keys() - before or [None]
+        assert (cache is not None) == can_pin == ("cannot pin" not in caplog.text)
+        with torch.cuda.device(GPU):
+            server.lookup(name, ids)
+            with gpu.counting() as counts:
+                rows = server.lookup(name, ids)
+        assert torch.equal(rows.cpu(), weight[:40])
+        assert counts["syncs"] == 1 and (counts["uploads"] == 0) == can_pin
+    gc.collect()
+    assert cache not in gpu.pinned
 
 
 def test_a_server_without_a_compiler_is_refused_at_the_start(trainer, gpu, folder_uri):

@@ -1,8 +1,6 @@
 """Which rows the caches keep, and how much memory they take."""
 
 import functools
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -78,23 +76,3 @@ def test_the_host_cache_stays_within_its_size(start_trainer):
     finally:
         tracemalloc.stop()
     assert 0.9 * 2**20 < sum(trace.size for trace in held) <= 2**20
-
-
-def test_the_kernels_compile_for_a_gpu(monkeypatch, tmp_path):
-    """The interpreter accepts code that the compiler does not."""
-    program = """
-import triton
-from triton.backends.compiler import GPUTarget
-from deltadeck.serve.gpu import kernels
-for kernel in (kernels.probe, kernels.fill):
-    tile = {"KEYS": 32, "COLUMNS": 64}
-    kinds = {"out": "*i32", "fetched": "*i32", "turn": "i32"} | dict.fromkeys(tile, "constexpr")
-    signature = {name: kinds.get(name, "*i64") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, tile)
-    print(len(triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]))
-"""
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    (script := tmp_path / "compile.py").write_text(program)
-    sizes = subprocess.check_output([sys.executable, script], text=True).split()
-    assert [int(size) > 0 for size in sizes] == [True, True]

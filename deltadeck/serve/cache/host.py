@@ -4,6 +4,7 @@ import copy
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from deltadeck.mirror import files
 from deltadeck.mirror.version import Ids, LocalTable, RowPatch
@@ -43,6 +44,11 @@ class HostCache:
             for start in range(0, count := min(rows, sets * WAYS), _PREFILL_ROWS):
                 ids = np.arange(start, min(start + _PREFILL_ROWS, count))
                 host_kernels.prefill(self.fields(), ids)
+
+    @property
+    def whole(self) -> NDArray[np.uint8] | None:
+        """The memory of a cache that holds its whole table, row after row."""
+        return self._data if self.sets == WHOLE else None
 
     def fields(self) -> Ids:
         """The cache as the kernels take it, with the addresses of this process."""

@@ -34,6 +34,9 @@ class DeviceTier(Protocol):
     def compile(self, version: Version) -> None:
         """Have the kernels for these tables ready."""
 
+    def direct_tables(self, view: View) -> dict[str, Any]:
+        """The tables of a view that the device can read without the host's help."""
+
     def synchronize(self) -> None:
         """Wait for the device to finish all that lookups and the publisher have queued."""
 
@@ -159,6 +162,7 @@ class Publisher:
         if gpu:  # The host answers for a table while its rows on the GPU are being replaced.
             stand_ins = {name: gpu.caches.empty(version.tables[name]) for name in patched}
             view.gpu = gpu.caches.of | stand_ins
+            view.direct = gpu.direct_tables(view)
             gpu.synchronize()
         earlier = self._tiers.view  # Its memory on a GPU must outlast the kernels that read it.
         self._tiers.install(view)

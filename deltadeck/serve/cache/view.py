@@ -39,10 +39,6 @@ class Answered:
     def __repr__(self) -> str:
         return f"Answered({', '.join(f'{tier}={getattr(self, tier)}' for tier in TIERS)})"
 
-    def add(self, tier: str, count: int) -> None:
-        if count:
-            host_kernels.count(address(self.counters) + 8 * TIERS.index(tier), count)
-
 
 @dataclass(eq=False)
 class TableView:
@@ -104,8 +100,8 @@ class TableView:
         return address(self.fields)
 
     def count(self, tier: str, count: int) -> None:
-        if self.answered:
-            self.answered.add(tier, count)
+        if count and self.answered:
+            host_kernels.count(self.fields.item(kernels.COUNTERS) + 8 * TIERS.index(tier), count)
 
     def rows_of(self, ids: Ids) -> Ids:
         """A copy of some flat ids as row numbers. An unknown raw id gets -1."""
@@ -165,6 +161,8 @@ class View:
     """The tables that have rows to look up."""
     gpu: dict[str, Any] = field(default_factory=dict)
     """Their caches on a GPU, if there is one."""
+    direct: dict[str, Any] = field(default_factory=dict)
+    """Those of them that a GPU can read without the host's help."""
 
     def __post_init__(self) -> None:
         self.step = self.checkpoint.step

@@ -11,22 +11,23 @@ from deltadeck.serve.cache import sets as layout
 from deltadeck.serve.cache.sets import EPOCH, HALF_LIFE, SLOT_BYTES, WAYS, WHOLE
 from deltadeck.store.io.windows import WINDOW_BYTES
 
+_AGINGS = 16
+"""How many times in a half-life the weight is brought up to date."""
+
 
 def set_bytes(width: int) -> int:
     return WAYS * (width + SLOT_BYTES)
 
 
 class GpuCache:
-    """Only `fields` and `age` are for lookups. The rest waits for the device."""
+    """Only `fields`, `note_misses` and `age` are for lookups. The rest waits for the device."""
 
     def __init__(self, device: torch.device, table: LocalTable, sets: int, first_rows: Ids) -> None:
         self.table, self.sets, self._device = table, sets, device
         self.width, slots = table.matrix.shape[1], max(sets, 0) * WAYS
         shape = table.capacity if sets == WHOLE else slots, self.width
-        with (
-            torch.cuda.device(device),
-            torch.inference_mode(False),
-        ):  # Other threads write to these.
+        # Other threads write to these, which inference mode would forbid.
+        with torch.cuda.device(device), torch.inference_mode(False):
             self._data = torch.empty(shape, dtype=torch.uint8, device=device)
             words = torch.zeros((3, slots), dtype=torch.int32, device=device)
             self._tags, self._scores, _ = words
@@ -35,18 +36,24 @@ class GpuCache:
             elif sets and len(first_rows):
                 self._prefill(first_rows[first_rows < len(table.matrix)])
         self._addresses = self._data.data_ptr(), *(part.data_ptr() for part in words)
-        self._misses, self._weight = 0, layout.FIRST_WEIGHT
+        self._misses, self._aged_at, self.weight = 0, 0, layout.FIRST_WEIGHT
 
     def fields(self, unit: int) -> tuple[int, ...]:
         """How its line in a call begins."""
-        return len(self.table.matrix), self.width // unit, self.sets, *self._addresses, self._weight
+        return len(self.table.matrix), self.width // unit, self.sets, *self._addresses, self.weight
 
-    def age(self, misses: int) -> None:
+    def note_misses(self, misses: int) -> bool:
+        """True if it is time for `age`."""
         self._misses += misses
+        return _AGINGS * (self._misses - self._aged_at) >= HALF_LIFE * WAYS * self.sets > 0
+
+    def age(self) -> None:
+        """Raise the weight of a hit. It may launch a kernel."""
         if self._misses >= EPOCH * HALF_LIFE * WAYS * self.sets:
             self._scores >>= EPOCH
             self._misses = 0
-        self._weight = layout.weight_at(self._misses, self.sets)
+        self._aged_at = misses = min(self._misses, EPOCH * HALF_LIFE * WAYS * self.sets)
+        self.weight = layout.weight_at(misses, self.sets)
 
     def held_rows(self) -> Ids:
         with torch.cuda.device(self._device):

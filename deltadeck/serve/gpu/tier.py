@@ -1,20 +1,17 @@
 """The GPU tier: two launches and one wait for a lookup, however many tables it names.
 
-`probe` copies the hits and lists the misses in pinned memory. The host fetches each missed row
-once, and `fill` puts those in the reply and in the cache. A lock covers only the launches.
+Where a kernel can reach every row, `direct` does the lookup. Otherwise `probe` copies the hits and
+lists the misses in pinned memory. The host fetches each missed row once, and `fill` puts those in
+the reply and in the cache. A lock covers only the launches.
 """
 
-import math
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from deltadeck.fingerprint.gpu.compiler import first_launch
 from deltadeck.mirror.version import Ids, Version
 from deltadeck.serve.cache.host import distinct
 from deltadeck.serve.cache.sets import Caches
@@ -23,15 +20,13 @@ from deltadeck.serve.cache.view import TableView, View
 from deltadeck.serve.gpu import cache
 from deltadeck.serve.gpu import kernels as kernels
 from deltadeck.serve.gpu.cache import GpuCache
-from deltadeck.serve.tensors import from_array, torch_dtype, upload
+from deltadeck.serve.gpu.direct import DirectReader, DirectTable
+from deltadeck.serve.gpu.launcher import KEYS, UNITS, Kernels, Launcher, pinned
+from deltadeck.serve.tensors import ServedTensor, as_served, from_array, torch_dtype, upload
 
 Found = tuple[torch.Tensor, torch.Tensor | None]
 """Rows, and which of their ids got the default vector."""
 
-_UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_KEYS = 32
-_NARROW, _WIDE = 16, 64
-"""How many units of a row a program copies at once."""
 _START, _COUNT, _OUT, _MISSED, _ADMIT = (
     field.value
     for field in (kernels.START, kernels.COUNT, kernels.OUT, kernels.MISSED, kernels.ADMIT)
@@ -42,12 +37,12 @@ def _aligned(size: int) -> int:
     return size + -size % 16
 
 
-def _columns(width: int, unit: int) -> int:
-    return _NARROW if width // unit <= _NARROW else _WIDE
+class _Span(NamedTuple):
+    """Where one table's ids lie among those of a call, and where its rows begin in the reply."""
 
-
-def _pinned(size: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+    start: int
+    size: int
+    out: int
 
 
 class _Fetch(NamedTuple):
@@ -66,21 +61,14 @@ class GpuTier:
     def __init__(self, tiers: Tiers, device: torch.device, budget: int) -> None:
         self._tiers, self._device, self.budget = tiers, device, budget
         self.caches = Caches(partial(GpuCache, device), cache.set_bytes)
-        self._launching = threading.Lock()
-        self._stream: torch.cuda.Stream | None = None
-        self._turn = 0
-        self._compiled: set[tuple[int, int]] = set()
+        self._launcher = Launcher(device)
+        self._direct = DirectReader(self._launcher)
 
     def compile(self, version: Version) -> None:
-        widths = {table.matrix.shape[1] for table in version.tables.values() if table.has_rows}
-        units = {math.gcd(8, width) for width in widths}
-        for unit, columns in {(u, _columns(w, u)) for u in units for w in widths} - self._compiled:
-            with first_launch(self._device):
-                call = torch.zeros(kernels.FIELDS.value, dtype=torch.int64, device=self._device)
-                out = call.view(_UNITS[unit])
-                kernels.probe[1, 1](call, call, out, call, call, _KEYS, columns)
-                kernels.fill[1, 1](call, call, out, out, call, 1, _KEYS, columns)
-            self._compiled.add((unit, columns))
+        self._launcher.compile({t.matrix.shape[1] for t in version.tables.values() if t.has_rows})
+
+    def direct_tables(self, view: View) -> dict[str, DirectTable]:
+        return self._direct.tables_of(view) if self._tiers.direct else {}
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self._device)
@@ -99,15 +87,24 @@ class GpuTier:
                 found[name] = self._up(rows), None if marks is None else self._up(marks)
         return found
 
-    @contextmanager
-    def _in_order(self) -> Iterator[None]:
-        """Callers may be on different streams, but the caches see one launch after another."""
-        stream = torch.cuda.current_stream()
-        with self._launching:
-            if self._stream and self._stream != stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
-            yield
+    def quick_lookup(self, view: View, name: str, ids: Any, by_row: bool) -> ServedTensor | None:
+        """The short way for plain ids on the current device. Anything else gives None."""
+        direct, index = view.direct.get(name), self._device.index
+        if not (
+            direct
+            and type(ids) is torch.Tensor
+            and ids.dtype is torch.int64
+            and ids.is_cuda
+            and ids.device.index == index == torch.cuda.current_device()
+            and ids.is_contiguous()
+            and ids.numel()
+            and (by_row or not direct.table.keys)
+        ):
+            return None
+        rows = ids.new_empty((*ids.shape, *direct.table.row_shape), dtype=direct.dtype)
+        outside = self._direct.read_one(direct, ids, rows)
+        marks = self._give_defaults(view, direct.table, ids, rows) if outside else None
+        return as_served(rows, marks, view.step)
 
     def _up(self, array: np.ndarray) -> torch.Tensor:
         return upload(from_array(array), self._device)
@@ -115,9 +112,7 @@ class GpuTier:
     def _down(self, tensors: list[torch.Tensor]) -> list[Ids]:
         """Copy int64 tensors to the host, with one wait if any is on the device."""
         copies = [
-            _pinned(t.numel(), t.dtype).view(t.shape).copy_(t, non_blocking=True)
-            if t.is_cuda
-            else t
+            pinned(t.numel(), t.dtype).view(t.shape).copy_(t, non_blocking=True) if t.is_cuda else t
             for t in tensors
         ]
         if any(tensor.is_cuda for tensor in tensors):
@@ -136,50 +131,95 @@ class GpuTier:
     def _find(
         self, view: View, wanted: Mapping[str, torch.Tensor], counted: bool
     ) -> dict[str, Found]:
-        caches: list[GpuCache] = [view.gpu[name] for name in wanted]
-        unit = math.gcd(8, *(each.width for each in caches))
-        lines, count, size = [], 0, 0
-        for each, ids in zip(caches, wanted.values(), strict=True):
-            lines.append((*each.fields(unit), count, ids.numel(), size // unit, 0, 0, 0, 0, 0))
-            count, size = count + ids.numel(), size + _aligned(ids.numel() * each.width)
+        tables = [view.of[name].by_row if counted else view.of[name].uncounted for name in wanted]
+        compiled, spans = self._launcher.kernels_for(table.width for table in tables), []
+        unit, count, size = compiled.unit, 0, 0
+        for table, ids in zip(tables, wanted.values(), strict=True):
+            spans.append(_Span(count, ids.numel(), size // unit))
+            count, size = count + ids.numel(), size + _aligned(ids.numel() * table.width)
         flat = [ids.reshape(-1) for ids in wanted.values()]
         if any(ids.is_cuda for ids in flat):
             flat = [upload(ids, self._device) for ids in flat]
         ids = upload(torch.cat(flat) if len(flat) > 1 else flat[0].contiguous(), self._device)
-        out = torch.empty(size // unit, dtype=_UNITS[unit], device=self._device)
-        missed_ids, missed_places = _pinned(count, torch.int64), torch.empty_like(ids)
-        tile = _KEYS, _columns(max(each.width for each in caches), unit)
-        grid = -(-max(map(len, flat)) // _KEYS), len(lines)
-
-        on_device = self._up(np.array(lines, np.int64))
-        with self._in_order():
-            kernels.probe[grid](on_device, ids, out, missed_ids, missed_places, *tile)
-        (call,) = self._down([on_device])  # The one wait.
-        tables = [view.of[name].by_row if counted else view.of[name].uncounted for name in wanted]
-        fetches = self._plan(view, tables, call, missed_ids.numpy(), counted)
-        marks: dict[int, torch.Tensor] = {}
-        if fetches:
-            index, rows, defaulted = self._fetch(view, fetches, call, unit)
-            grid = -(-int(call[:, _MISSED].max()) // _KEYS), len(lines)
-            on_device = self._up(call.copy())
-            with self._in_order():
-                self._turn = self._turn % (1 << 30) + 1
-                kernels.fill[grid](on_device, index, rows, out, missed_places, self._turn, *tile)
-                for each, admitted in zip(caches, call[:, _ADMIT].tolist(), strict=True):
-                    if admitted:
-                        each.age(admitted)
-            for line, values in defaulted.items():
-                start, count, missed = call[line, [_START, _COUNT, _MISSED]].tolist()
-                mask = torch.zeros(count, dtype=torch.bool, device=self._device)
-                marks[line] = mask.scatter_(0, missed_places[start:][:missed], self._up(values))
+        out = torch.empty(size // unit, dtype=UNITS[unit], device=self._device)
+        parts = [
+            out[span.out : span.out + span.size * table.width // unit]
+            for table, span in zip(tables, spans, strict=True)
+        ]
+        if wanted.keys() <= view.direct.keys():
+            direct, marks = [view.direct[name] for name in wanted], {}
+            lines = [table.line(unit, *span) for table, span in zip(direct, spans, strict=True)]
+            call, counts = self._up(np.array(lines, np.int64)), [span.size for span in spans]
+            for line in self._direct.read(direct, compiled, call, ids, counts, out):
+                own = ids[spans[line].start :][: counts[line]]
+                marks[line] = self._give_defaults(view, tables[line], own, parts[line])
+        else:
+            marks = self._probe_and_fill(view, tables, compiled, spans, ids, out, counted)
 
         found = {}
-        for number, (name, ids) in enumerate(wanted.items()):
-            table = tables[number]
-            part = out[lines[number][_OUT] :][: ids.numel() * table.width // unit]
-            rows = part.view(torch_dtype(table.table.dtype)).view((*ids.shape, *table.row_shape))
-            found[name] = rows, marks[number].view(ids.shape) if number in marks else None
+        for line, ((name, ids), table) in enumerate(zip(wanted.items(), tables, strict=True)):
+            rows = parts[line].view(torch_dtype(table.table.dtype))
+            defaulted = marks[line].view(ids.shape) if line in marks else None
+            found[name] = rows.view((*ids.shape, *table.row_shape)), defaulted
         return found
+
+    def _give_defaults(
+        self, view: View, table: TableView, ids: torch.Tensor, rows: torch.Tensor
+    ) -> torch.Tensor:
+        """Complete the rows of a direct lookup, and mark the ids that are out of range."""
+        outside = (ids < 0) | (ids >= len(table.table.matrix))
+        if not self._tiers.defaults.check(table.table):
+            self._tiers.check_outside(view, table, ids[outside].cpu().numpy())
+        matrix = rows.view(-1).view(torch.uint8).view(-1, table.width)
+        torch.where(outside.view(-1, 1), self._up(table.default_row), matrix, out=matrix)
+        return outside
+
+    def _probe_and_fill(
+        self,
+        view: View,
+        tables: list[TableView],
+        compiled: Kernels,
+        spans: list[_Span],
+        ids: torch.Tensor,
+        out: torch.Tensor,
+        counted: bool,
+    ) -> dict[int, torch.Tensor]:
+        """Fill `out`. For each line that has any, it marks the ids that got the default vector."""
+        caches: list[GpuCache] = [view.gpu[table.table.name] for table in tables]
+        lines = [
+            (*each.fields(compiled.unit), *span, 0, 0, 0, 0, 0)
+            for each, span in zip(caches, spans, strict=True)
+        ]
+        missed_ids, places = pinned(len(ids), torch.int64), torch.empty_like(ids)
+        launcher, tile = self._launcher, compiled.tile
+        grid = -(-max(span.size for span in spans) // KEYS), len(lines), 1
+        on_host = pinned(len(lines) * kernels.FIELDS.value, torch.int64)
+        call = on_host.numpy().reshape(len(lines), -1)
+        call[:] = lines
+        on_device = on_host.to(self._device, non_blocking=True)
+        with launcher as stream:
+            turn, handle = launcher.turn, stream.cuda_stream
+            compiled.probe[grid](on_device, ids, out, missed_ids, places, *tile, stream=handle)
+        on_host.copy_(on_device, non_blocking=True)
+        launcher.wait(stream, turn)  # The one wait.
+        if not (fetches := self._plan(view, tables, call, missed_ids.numpy(), counted)):
+            return {}
+
+        index, rows, defaulted = self._fetch(view, fetches, call, compiled.unit)
+        grid = -(-int(call[:, _MISSED].max()) // KEYS), len(lines), 1
+        on_device.copy_(on_host, non_blocking=True)
+        with launcher:
+            arguments = on_device, index, rows, out, places, launcher.turn, *tile
+            compiled.fill[grid](*arguments, stream=handle)
+            for each, admitted in zip(caches, call[:, _ADMIT].tolist(), strict=True):
+                if each.note_misses(admitted):
+                    each.age()
+        marks = {}
+        for line, values in defaulted.items():
+            start, count, missed = call[line, [_START, _COUNT, _MISSED]].tolist()
+            mask = torch.zeros(count, dtype=torch.bool, device=self._device)
+            marks[line] = mask.scatter_(0, places[start:][:missed], self._up(values))
+        return marks
 
     def _plan(
         self, view: View, tables: list[TableView], call: Ids, missed_ids: Ids, may_defer: bool
@@ -201,8 +241,8 @@ class GpuTier:
     ) -> tuple[torch.Tensor, torch.Tensor, dict[int, np.ndarray]]:
         """Send the missed rows to the device, and complete the call for `fill`."""
         sizes = [_aligned(len(fetch.ids) * fetch.table.width) for fetch in fetches]
-        rows = _pinned(sum(sizes), torch.uint8)
-        index = _pinned(sum(len(f.ids) + len(f.places) for f in fetches), torch.int64)
+        rows = pinned(sum(sizes), torch.uint8)
+        index = pinned(sum(len(f.ids) + len(f.places) for f in fetches), torch.int64)
         np.concatenate([part for f in fetches for part in (f.ids, f.places)], out=index.numpy())
         defaulted, at, offset = {}, 0, 0
         for (line, table, ids, places, deferred), size in zip(fetches, sizes, strict=True):
@@ -217,7 +257,7 @@ class GpuTier:
             call[line, _ADMIT:] = admit, at, at + len(ids), offset // unit
             at, offset = at + len(ids) + len(places), offset + size
         index, rows = (part.to(self._device, non_blocking=True) for part in (index, rows))
-        return index, rows.view(_UNITS[unit]), defaulted
+        return index, rows.view(UNITS[unit]), defaulted
 
     def _insert(self, name: str, ids: Ids, view: View) -> None:
         with torch.cuda.device(self._device):

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,17 +11,14 @@ from numpy.typing import NDArray
 
 from deltadeck.errors import ConfigError, StateError
 from deltadeck.fingerprint.cpu import CpuEngine
+from deltadeck.fingerprint.gpu import pinning
 from deltadeck.fingerprint.tracker import Copy, Engine, Rows
-from deltadeck.log import log
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter, TensorAdapter
 from deltadeck.train.state.pieces import Piece, group_rows, pieces_of, table_heights
 from deltadeck.train.state.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from deltadeck.fingerprint.gpu.engine import GpuEngine
-
-_PORTABLE = 1
-"""The flag of `cudaHostRegister` that pins memory for every GPU of the process."""
 
 
 def wait_for_gpus() -> None:
@@ -94,8 +90,7 @@ class Engines:
     def unpin(self) -> None:
         """Let the arena change its size. The next gather pins it again."""
         if self._pinned_on and self._arena is not None:
-            with torch.cuda.device(self._pinned_on):
-                torch.cuda.cudart().cudaHostUnregister(self._arena.ctypes.data)
+            pinning.unpin(self._arena.ctypes.data, self._pinned_on)
         self._arena = self._pinned_on = None
 
     def close(self) -> None:
@@ -113,20 +108,9 @@ class Engines:
         return self._gpus[device]
 
     def _pin(self, arena: NDArray[np.uint8], device: torch.device) -> None:
-        if self._arena is not None:
-            return
-
-        def register() -> int:
-            with torch.cuda.device(device):
-                runtime = torch.cuda.cudart()
-                return int(runtime.cudaHostRegister(arena.ctypes.data, arena.size, _PORTABLE))
-
-        # CUDA keeps a failure as its thread's last error, which torch's next launch would raise.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(register).result()
-        self._arena, self._pinned_on = arena, None if error else device
-        if error:
-            log.warning("CUDA cannot pin the shared memory (error %d), so copies are slower", error)
+        if self._arena is None:
+            pinned = pinning.pin(arena.ctypes.data, arena.size, device, "the shared memory")
+            self._arena, self._pinned_on = arena, device if pinned else None
 
 
 def _gpus_first(devices: Iterable[torch.device]) -> list[torch.device]:

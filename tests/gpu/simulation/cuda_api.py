@@ -142,6 +142,13 @@ def install(machine, patch):
         del machine.pinned[address]
         return 0
 
+    def raw_stream(index):
+        return machine.stream(index).cuda_stream
+
+    def device_pointer(reference, address, flags):
+        reference._obj.value = address.value
+        return int(not machine.is_pinned(address.value))
+
     def generator(device):
         return machine.generators[machine.index(device)]
 
@@ -178,6 +185,7 @@ def install(machine, patch):
     for name, function in functions.items():
         patch.setattr(torch.cuda, name, function)
     patch.setattr(torch._C, "_cuda_hasPrimaryContext", machine.contexts.__contains__, raising=False)
+    patch.setattr(torch._C, "_cuda_getCurrentRawStream", raw_stream, raising=False)
     patch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
 
     def current_context(reference):
@@ -191,7 +199,9 @@ def install(machine, patch):
     def load_library(name, *args, **kwargs):
         if name != "libcuda.so.1":
             return real_library(name, *args, **kwargs)
-        driver = SimpleNamespace(cuCtxGetCurrent=current_context)
+        driver = SimpleNamespace(
+            cuCtxGetCurrent=current_context, cuMemHostGetDevicePointer_v2=device_pointer
+        )
         if machine.has_context_events:
             driver.cuCtxRecordEvent = record_context
         return driver

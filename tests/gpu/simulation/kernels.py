@@ -41,6 +41,27 @@ def install(machine, patch):
             patched.clear()
             with torch.inference_mode(), np.errstate(over="ignore"):
                 run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        return Compiled(kernel, arguments)
+
+    class Compiled:
+        """One variant of a kernel, which takes any tensor for an address and checks nothing."""
+
+        def __init__(self, kernel, arguments):
+            self._kernel = kernel
+            self._types = [getattr(value, "dtype", None) for value in arguments.values()]
+
+        def __getitem__(self, grid):
+            def call(*args, stream):
+                assert len(grid) == 3 and stream == machine.stream(machine.index()).cuda_stream
+                cast = (
+                    value.view(-1).view(torch.uint8).view(kind) if kind else value
+                    for value, kind in zip(args, self._types, strict=True)
+                )
+                before = machine.counts["compiles"]
+                launch(self._kernel, *cast, grid=grid, warmup=False)
+                assert machine.counts["compiles"] == before, "these arguments need another variant"
+
+            return call
 
     def patch_language_once(function):
         if function.__module__ not in patched:
