@@ -8,6 +8,7 @@ FILES = (
     "tests/gpu/test_real_device.py",
     "tests/train/test_exact.py::test_gpu_state_is_captured_before_the_next_write",
     "tests/gpu/test_main_job.py",
+    "tests/serve/test_direct.py",
     "tests/serve/test_lookups.py",
     "tests/serve/test_modules.py",
 )
