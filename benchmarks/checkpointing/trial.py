@@ -121,11 +121,11 @@ def restores(
     """Restores of a base with some deltas on it and, with `base`, of that base alone first."""
     with _trial(names, case, uri, warm=False) as trial:
         if base:
-            trial.time_restores("base", rounds, 2)
+            trial.time_restores("base", rounds, 5)
         for _ in range(deltas - 1):
             trial.time_saves(trial.ours())
         trial.time_saves(trial.systems)
-        trial.time_restores("deltas", rounds, 2)
+        trial.time_restores("deltas", rounds, 5)
         return trial.medians()
 
 
