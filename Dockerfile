@@ -1,5 +1,5 @@
 # One image for the operator, the sidecar, merge Jobs and embedding servers. It holds no torch.
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 

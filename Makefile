@@ -1,5 +1,6 @@
 # Every target does its own set-up, inside this folder: .venv for Python, .tools for programs.
-PYTHON ?= python3
+# Neither torch 2.13 nor FBGEMM has a build for Python 3.15.
+PYTHON ?= python$(file < .python-version)
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
@@ -90,9 +91,9 @@ endef
 	$(FETCH) .tools/seaweedfs seaweedfs=4.18
 
 .tools/azurite/node_modules/azurite: | .venv/.fetch
-	$(FETCH) .tools/node nodejs=22
+	$(FETCH) .tools/node nodejs=26
 	PATH="$(abspath .tools/node/bin):$$PATH" npm install --prefix .tools/azurite \
-		--ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0
+		--ignore-scripts --no-audit --no-fund --loglevel error azurite@3.38.0
 
 # Apart from .venv, since the product needs none of them.
 .tools/peers: | .venv/.dev

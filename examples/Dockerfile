@@ -1,6 +1,6 @@
 # The example trainers. From the repository's root, for CPUs or with `--build-arg DEVICE=cuda`:
 #   docker build --file examples/Dockerfile --tag deltadeck-examples:0.3.0 .
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 ARG DEVICE=cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1

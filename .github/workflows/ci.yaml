@@ -32,7 +32,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       # The end-to-end tests fetch Helm, kubectl and MinIO with it.
       - if: matrix.kind
         uses: mamba-org/setup-micromamba@v2

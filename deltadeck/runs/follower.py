@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from itertools import takewhile
-from typing import TypeVar, cast
+from typing import cast
 
 import tenacity
 
@@ -17,7 +17,6 @@ from deltadeck.store.catalog.catalog import Catalog, one_for_each_step, with_cat
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.ledger import NOWHERE
 
-Result = TypeVar("Result")
 _RENEWAL_SECONDS = 60.0
 _LONGEST_HOLD_SECONDS = 366 * 86400
 
@@ -61,7 +60,7 @@ class Follower:
         finally:
             self._stopped.set()
 
-    def _look(self, action: Callable[[Catalog], Result]) -> Result:
+    def _look[Result](self, action: Callable[[Catalog], Result]) -> Result:
         def remember(catalog: Catalog) -> Result:
             self._catalog = catalog
             return action(catalog)
@@ -112,7 +111,9 @@ class Follower:
             except DeltaDeckError as error:
                 log.warning("follower %s cannot renew its hold: %s", self._name, error)
 
-    def _retry(self, pause: float, action: Callable[..., Result], *arguments: object) -> Result:
+    def _retry[Result](
+        self, pause: float, action: Callable[..., Result], *arguments: object
+    ) -> Result:
         """A follower is for ever, so it waits for a store that is down."""
 
         def report(state: tenacity.RetryCallState) -> None:

@@ -4,9 +4,8 @@ import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 Word = str | int | Path
 
 
@@ -24,7 +23,7 @@ def run(*command: Word, stdin: str = "", **options: Any) -> str:
     return done.stdout
 
 
-def wait_for(what: str, probe: Callable[[], T | None], seconds: float = 120) -> T:
+def wait_for[T](what: str, probe: Callable[[], T | None], seconds: float = 120) -> T:
     """The first true value of `probe`. A command that fails in it counts as "not yet"."""
     deadline, pause = time.monotonic() + seconds, 0.05
     while True:

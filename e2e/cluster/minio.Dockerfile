@@ -1,4 +1,4 @@
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 COPY minio /usr/local/bin/minio
 ENTRYPOINT ["minio"]

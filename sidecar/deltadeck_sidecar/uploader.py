@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import tenacity
 
@@ -24,7 +23,6 @@ from deltadeck_sidecar.keeper import Keeper
 
 log = logging.getLogger("deltadeck.sidecar")
 
-Result = TypeVar("Result")
 
 _THREADS = 4
 
@@ -150,7 +148,9 @@ class Uploader:
         self.checkpoints += 1
         self.written_bytes += size
 
-    def _persist(self, slot: Slot, write: Callable[..., Result], *arguments: object) -> Result:
+    def _persist[Result](
+        self, slot: Slot, write: Callable[..., Result], *arguments: object
+    ) -> Result:
         """Write until it works. The slot stays meanwhile, which is what holds the trainer back."""
 
         def report(state: tenacity.RetryCallState) -> None:

@@ -6,7 +6,7 @@ a count of hits in which old ones have faded. A table that fits its share is hel
 """
 
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -76,11 +76,10 @@ class Cache(Protocol):
         """Replace those of these rows that it holds."""
 
 
-AnyCache = TypeVar("AnyCache", bound=Cache)
 NO_ROWS: Ids = np.empty(0, np.int64)
 
 
-class Caches(Generic[AnyCache]):
+class Caches[AnyCache: Cache]:
     """A cache for each table, within one budget. They move to the next version in two steps."""
 
     def __init__(

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,6 @@ from deltadeck.serve.cache.shared import SharedTier
 from deltadeck.serve.cache.view import Fates, TableView, View
 from deltadeck.store.io.sinks import Matrix
 
-Result = TypeVar("Result")
 Defaulted = NDArray[np.bool_] | None
 _MOST_INSERTIONS = 64
 """Beyond this backlog a lookup fetches its own misses."""
@@ -68,7 +67,7 @@ class Tiers:
             raise NoCheckpoint(f"there is nothing to serve: {self.absence}")
         return view
 
-    def read(self, action: Callable[..., Result], *arguments: Any) -> Result:
+    def read[Result](self, action: Callable[..., Result], *arguments: Any) -> Result:
         """Call `action` with the current view and these arguments."""
         token, self.was_read = object(), True
         while True:

@@ -6,15 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import tenacity
 
 from deltadeck.errors import DeltaDeckError, StoreError
 from deltadeck.log import log
 from deltadeck.store.backends.interface import Bytes, CutShort, Full, Missing, Store, TooLarge
-
-T = TypeVar("T")
 
 _ATTEMPTS, _OUTAGE_SECONDS = 6, 60.0
 """A request that fails for another reason than throttling is given up at the first of these."""
@@ -163,7 +161,7 @@ class RemoteStore(Store):
         except Missing:
             return
 
-    def _request(self, verb: str, key: str, request: Callable[[], T]) -> T:
+    def _request[T](self, verb: str, key: str, request: Callable[[], T]) -> T:
         """Make a request, and repeat it while that may help."""
         outage: list[float] = []
 

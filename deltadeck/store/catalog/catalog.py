@@ -7,7 +7,6 @@ their names, so a listing that lags hides nothing.
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -25,7 +24,6 @@ from deltadeck.store.format.ledger import NOWHERE, Follower, History, Timeline
 from deltadeck.store.format.policy import Retention
 from deltadeck.store.format.records import Checkpoint, Chunk
 
-Result = TypeVar("Result")
 BEST = "best"
 _MOST_FRESH = 1_000_000
 _MOST_COMMITS = 256
@@ -339,7 +337,7 @@ def one_for_each_step(lineage: Iterable[Checkpoint]) -> list[Checkpoint]:
     return list(steps.values())
 
 
-def with_catalog(
+def with_catalog[Result](
     store: Store, action: Callable[[Catalog], Result], earlier: Catalog | None = None
 ) -> Result:
     """Run `action`, and plan again whenever a merge has replaced something under it."""

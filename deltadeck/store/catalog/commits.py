@@ -9,7 +9,7 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import index, keys, nodes, records
 from deltadeck.store.format.index import Index, Schema, Tree
 from deltadeck.store.format.keys import Point
-from deltadeck.store.format.records import Commit, Record, Shard
+from deltadeck.store.format.records import Commit, Shard
 
 _INLINE_BYTES = 2048
 """A schema or tree of up to this size is not worth a request of its own."""
@@ -43,7 +43,7 @@ class CommitEncoder:
         last = self._last if self.follows(stamp, point, rank) else None
         new, size = index.from_commit(commit, point, last.shards if last else ()), 0
 
-        def share(record: Record) -> Record | str:
+        def share[Record: msgspec.Struct](record: Record) -> Record | str:
             nonlocal size
             content = msgspec.msgpack.encode(record)
             if len(content) <= _INLINE_BYTES:

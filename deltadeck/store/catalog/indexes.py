@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
+import msgspec
 from more_itertools import chunked
 
 from deltadeck.errors import Damaged
@@ -12,14 +12,12 @@ from deltadeck.store.backends.interface import Store
 from deltadeck.store.format import format1, index, keys, layers, records
 from deltadeck.store.format.index import Index, Resolved, Schema, Tree
 from deltadeck.store.format.keys import Point
-from deltadeck.store.format.records import Checkpoint, Record
+from deltadeck.store.format.records import Checkpoint
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _SHARED_RECORDS = 64
 
 
-def in_parallel(
+def in_parallel[Item, Result](
     threads: int, action: Callable[[Item], Result], items: Iterable[Item]
 ) -> Iterator[Result]:
     """The results in order. Only a few for each thread are held at a time."""
@@ -73,7 +71,7 @@ class IndexReader:
     def tree(self, tree: Tree | str) -> bytes:
         return self._follow(tree, Tree).data
 
-    def _follow(self, record: Record | str, kind: type[Record]) -> Record:
+    def _follow[Record: msgspec.Struct](self, record: Record | str, kind: type[Record]) -> Record:
         if not isinstance(record, str):
             return record
         found = self._shared.get((record, kind))

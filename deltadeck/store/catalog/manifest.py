@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Generic, TypeVar, overload
+from typing import overload
 
 import msgspec
 
@@ -15,12 +15,11 @@ from deltadeck.store.format import index, layers
 from deltadeck.store.format.index import Index
 from deltadeck.store.format.records import Checkpoint, RankState, Shard
 
-Item = TypeVar("Item")
 _KEPT_INDEXES = 16
 """The last indexes of this many ranks are kept, to spare reading them again."""
 
 
-class PerRank(Sequence[Item], Generic[Item]):
+class PerRank[Item](Sequence[Item]):
     """An item for each rank, made when it is first asked for."""
 
     def __init__(self, count: int, make: Callable[[int], Item], threads: int) -> None:

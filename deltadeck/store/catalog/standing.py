@@ -1,7 +1,6 @@
 """What one rank's next commit builds on. Unlike a catalog, this asks nothing of other ranks."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 from deltadeck.errors import Damaged
 from deltadeck.store.backends.interface import Missing, Store
@@ -11,8 +10,6 @@ from deltadeck.store.catalog.lineage import Findings, Lineage
 from deltadeck.store.format.keys import Point
 from deltadeck.store.format.ledger import Finding
 from deltadeck.store.format.records import Checkpoint, Shard
-
-Result = TypeVar("Result")
 
 
 class Standing:
@@ -56,7 +53,9 @@ class Standing:
         return Chain(IndexReader(self._store), rank).at(checkpoint).shards
 
 
-def with_standing(store: Store, point: Point, action: Callable[[Standing], Result]) -> Result:
+def with_standing[Result](
+    store: Store, point: Point, action: Callable[[Standing], Result]
+) -> Result:
     """Run `action`, and again whenever a merge has replaced something under it."""
     least: int | None = 0
     while True:

@@ -5,7 +5,7 @@
 
 import struct
 import zlib
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import xxhash
@@ -25,7 +25,6 @@ _HEADER = struct.Struct("<4sIQ")
 Ranks = Annotated[int, msgspec.Meta(ge=1, lt=1_000_000)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
-Record = TypeVar("Record", bound=msgspec.Struct)
 
 
 class Chunk(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -115,11 +114,13 @@ def save(store: Store, key: str, record: msgspec.Struct) -> int:
     return len(data)
 
 
-def fetch(store: Store, key: str, kind: type[Record], version: int = FORMAT_VERSION) -> Record:
+def fetch[Record: msgspec.Struct](
+    store: Store, key: str, kind: type[Record], version: int = FORMAT_VERSION
+) -> Record:
     return decode(store.uri, key, store.get(key, MAX_RECORD_BYTES), kind, version)
 
 
-def decode(
+def decode[Record: msgspec.Struct](
     uri: str, key: str, data: bytes, kind: type[Record], version: int = FORMAT_VERSION
 ) -> Record:
     found, body = unpack(uri, key, data)

@@ -1,7 +1,6 @@
 """Passing over tables in bounded memory, a few ranges at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 from more_itertools import constrained_batches
@@ -10,10 +9,9 @@ from deltadeck.store.format.geometry import BLOCK_BYTES, RANGE_BLOCKS, Box
 from deltadeck.store.io.sinks import Matrix
 
 WINDOW_BYTES = BLOCK_BYTES * RANGE_BLOCKS
-Item = TypeVar("Item")
 
 
-def windows(
+def windows[Item](
     items: Iterable[Item], box_of: Callable[[Item], Box]
 ) -> Iterator[list[tuple[Item, Matrix]]]:
     """Batches of items, none larger than a range, each with memory that the next batch reuses."""

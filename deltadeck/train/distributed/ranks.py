@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,9 +19,6 @@ import torch.distributed as dist
 from deltadeck.errors import DeltaDeckError, StateError
 from deltadeck.log import log
 from deltadeck.train.distributed.rendezvous import rendezvous
-
-Value = TypeVar("Value")
-Answer = TypeVar("Answer")
 
 _VOTE_SECONDS = 0.25
 _MAX_GAP = 32
@@ -94,7 +91,7 @@ class Ranks:
             # Gloo connects two ranks when they first talk, and notices only a connected one die.
             self.decide(lambda: None, len)
 
-    def each(self, action: Callable[[], Value]) -> Value:
+    def each[Value](self, action: Callable[[], Value]) -> Value:
         """Run `action` on every rank. Returns this rank's own result, once all have succeeded."""
         return self._run(_Kind.MAXIMUM, action, lambda _: ())[0]
 
@@ -107,7 +104,7 @@ class Ranks:
         """True if `action` gives a true result on some rank."""
         return bool(self.maximum(lambda: [bool(action())])[0])
 
-    def lead(self, action: Callable[[], Value]) -> Value:
+    def lead[Value](self, action: Callable[[], Value]) -> Value:
         """Run `action` on rank 0, and return its result on all."""
         if self._group is None:
             return action()
@@ -117,14 +114,14 @@ class Ranks:
         value: Value = pickle.loads(self._broadcast(data, size))
         return value
 
-    def decide(
+    def decide[Value, Answer](
         self, action: Callable[[], Value], combine: Callable[[list[Value]], Answer]
     ) -> Answer:
         """Run `action` on every rank and `combine` on rank 0. All get that one answer."""
         views = self._collect(_Kind.DECIDE, action)
         return self.lead(lambda: combine(views))
 
-    def assign(
+    def assign[Value, Answer](
         self, action: Callable[[], Value], combine: Callable[[list[Value]], Sequence[Answer]]
     ) -> Answer:
         """As `decide`, but `combine` makes an answer for each rank, which only that rank gets."""
@@ -179,7 +176,7 @@ class Ranks:
         if self._group is not None:
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._group))
 
-    def _run(
+    def _run[Value](
         self, kind: _Kind, action: Callable[[], Value], numbers: Callable[[Value], Sequence[int]]
     ) -> tuple[Value, list[int]]:
         """The action's result here, and the largest of its `numbers` over all ranks."""
@@ -207,7 +204,7 @@ class Ranks:
         copy = self.decide(lambda: told, lambda errors: next(e for e in errors if e))
         return error or copy
 
-    def _collect(self, kind: _Kind, action: Callable[[], Value]) -> list[Value]:
+    def _collect[Value](self, kind: _Kind, action: Callable[[], Value]) -> list[Value]:
         """Every rank's result on rank 0, and nothing on the others."""
         if self._group is None:
             return [action()]
@@ -245,7 +242,7 @@ class Ranks:
     def _complete(self, collective: Callable[..., Any], *arguments: Any) -> None:
         self._talk(self._talk(collective, *arguments).wait)
 
-    def _talk(self, call: Callable[..., Value], *arguments: Any) -> Value:
+    def _talk[Value](self, call: Callable[..., Value], *arguments: Any) -> Value:
         try:
             return call(*arguments)
         except DeltaDeckError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from deltadeck.errors import Damaged
 from deltadeck.store.backends.interface import Store
@@ -14,18 +14,17 @@ from deltadeck.train.distributed.ranks import Ranks
 from deltadeck.train.restore.source import Choice, Source
 from deltadeck.verify.checkpoints import add_recovery_hint
 
-Result = TypeVar("Result")
 Choose = Callable[[Catalog], Choice | None]
 
 
-class Chosen(NamedTuple, Generic[Result]):
+class Chosen[Result](NamedTuple):
     checkpoint: Checkpoint
     head: Point | None
     """The store's newest checkpoint, as rank 0 saw it."""
     result: Result
 
 
-def read_chosen(
+def read_chosen[Result](
     store: Store,
     ranks: Ranks,
     choose: Choose,

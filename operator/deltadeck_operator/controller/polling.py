@@ -2,12 +2,9 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
-from typing import Generic, TypeVar
 
 import aiohttp
 import msgspec
-
-Reply = TypeVar("Reply")
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _LARGEST_REPLY = 2**20
@@ -15,7 +12,7 @@ _LARGEST_REPLY = 2**20
 _TRUSTED = timedelta(seconds=15)
 
 
-class Poller(Generic[Reply]):
+class Poller[Reply]:
     def __init__(self, session: aiohttp.ClientSession, kind: type[Reply]) -> None:
         self._session, self._kind = session, kind
         self.replies: dict[str, Reply] = {}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from more_itertools import flatten
 
@@ -24,8 +24,6 @@ from deltadeck.train.restore.warm_start import WarmStart
 from deltadeck.train.state import tree
 from deltadeck.train.state.adapters import Adapter, ModuleAdapter, OptimizerAdapter, TensorAdapter
 from deltadeck.train.state.training_state import State
-
-Kind = TypeVar("Kind", bound=Adapter)
 
 
 class Summary(NamedTuple):
@@ -232,5 +230,5 @@ class _Plan:
         self.transfers += carried.transfers
 
 
-def _of_kind(adapters: Mapping[str, Adapter], *kinds: type[Kind]) -> dict[str, Kind]:
+def _of_kind[Kind: Adapter](adapters: Mapping[str, Adapter], *kinds: type[Kind]) -> dict[str, Kind]:
     return {name: adapter for name, adapter in adapters.items() if isinstance(adapter, kinds)}
