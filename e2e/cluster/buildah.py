@@ -20,7 +20,7 @@ _SYSTEM_PACKAGES = ["libc6", "libgcc-s1", "libstdc++6", "netbase", "busybox-stat
 _WHEELS = tools.ROOT / "wheels"
 # Large packages of the virtual environment that no trainer imports, and our own editable install.
 _LEFT_OUT = ["*deltadeck*", "triton*", "kubernetes*", "mypy", "matplotlib*", "fontTools"]
-_LEFT_OUT += ["pip", "pip-*", "setuptools*", "torch/include", "torch/test"]
+_LEFT_OUT += ["pip", "pip-*", "torch/include", "torch/test"]
 # Buildah's defaults raise these, which takes a capability that root may lack.
 _OWN_LIMITS = [
     "--ulimit={}={}:{}".format(name, *resource.getrlimit(limit))
