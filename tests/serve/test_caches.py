@@ -49,20 +49,29 @@ def test_a_hot_row_stays_when_scores_are_scaled_back(finished, kind):
         )
 
 
+def gain_on_lru(server, slots, rows, exponent, calls, size):
+    """How many more hits the server has than an exact LRU cache, once both are warm."""
+    random, lru = np.random.default_rng(0), functools.lru_cache(slots)(int)
+    odds = random.permutation(np.arange(1, rows + 1) ** -exponent)
+    for part in random.choice(rows, (2, calls, size), p=odds / odds.sum()):
+        before = lru.cache_info().hits
+        ours = sum(hits(server, ids) for ids in part)
+        for row in part.ravel().tolist():
+            lru(row)
+    return ours - (lru.cache_info().hits - before)
+
+
 @pytest.mark.parametrize("slots", [48, 400, 2000])
 @pytest.mark.parametrize("exponent", [1.05, 1.2])
 def test_the_hit_rate_is_at_least_that_of_exact_lru(finished, slots, exponent):
-    random = np.random.default_rng(0)
-    odds = random.permutation(np.arange(1, 4001) ** -exponent)
-    warm, trace = random.choice(4000, (2, 1500, 64), p=odds / odds.sum())
-    lru = functools.lru_cache(slots)(int)
     with CpuServer(finished.uri, tables=USERS, host_cache=slots * SLOT) as server:
-        for part in (warm, trace):
-            before = lru.cache_info().hits
-            ours = sum(hits(server, ids) for ids in part)
-            for row in part.ravel().tolist():
-                lru(row)
-    assert ours >= lru.cache_info().hits - before
+        assert gain_on_lru(server, slots, 4000, exponent, calls=1500, size=64) >= 0
+
+
+def test_threads_that_share_a_large_lookup_cost_each_other_few_hits(start_trainer):
+    trainer, size = start_trainer(users=torch.zeros(200_000, 128)), 5000 * (512 + SLOT_BYTES)
+    with CpuServer(trainer.uri, tables=USERS, host_cache=size) as server:
+        assert gain_on_lru(server, 5000, 200_000, 1.05, calls=20, size=26_000) >= 0
 
 
 def test_the_host_cache_stays_within_its_size(start_trainer):

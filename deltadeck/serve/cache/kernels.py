@@ -161,13 +161,23 @@ def _locate(
 
 
 @inline
+def _outlived_one_write(line: int, row: int, stamp: int) -> bool:
+    """True if a set has had a single write since that stamp, and it was to another row."""
+    kept = acquire32(line + STAMP) == stamp + 2 and way_of(line, row) >= 0
+    finish_loads()
+    return bool(kept and int64(load32(line + STAMP)) == stamp + 2)
+
+
+@inline
 def _recheck(table: Words, scratch: Words, size: int, fates: Bytes) -> int:
-    """Make a miss of each hit whose set has been written to since it was found, and count them."""
+    """Make a miss of each hit that may have been overwritten since it was found, and count them."""
     rows, sources, lines, stamps = scratch[0], scratch[1], scratch[2], scratch[3]
     finish_loads()
     lost = 0
     for i in range(size if table[SETS] > 0 else 0):
-        if lines[i] and int64(load32(lines[i] + STAMP)) != stamps[i]:
+        if not lines[i] or int64(load32(lines[i] + STAMP)) == stamps[i]:
+            continue
+        if not _outlived_one_write(lines[i], rows[i], stamps[i]):
             sources[i], lines[i], fates[i] = table[DISK] + rows[i] * table[WIDTH], 0, MISS
             lost += 1
     return lost
