@@ -3,6 +3,7 @@
 import hashlib
 import json
 import resource
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -13,14 +14,15 @@ from pathlib import Path
 from e2e.cluster import tools
 from e2e.cluster.box import Box
 from e2e.cluster.commands import Word, run
-from e2e.cluster.images import PAUSE, Image
+from e2e.cluster.images import MOUNTED_PACKAGES, PACKAGES, PAUSE, Image
 
 _PYTHON = sysconfig.get_python_version()
 _SYSTEM_PACKAGES = ["libc6", "libgcc-s1", "libstdc++6", "netbase", "busybox-static"]
 _WHEELS = tools.ROOT / "wheels"
 # Large packages of the virtual environment that no trainer imports, and our own editable install.
-_LEFT_OUT = ["*deltadeck*", "triton*", "kubernetes*", "mypy", "matplotlib*", "fontTools"]
-_LEFT_OUT += ["pip", "pip-*", "torch/include", "torch/test"]
+_LEFT_OUT = ["*deltadeck*", "triton", "kubernetes*", "mypy", "matplotlib*", "fontTools"]
+_LEFT_OUT += ["pip", "pip-*"]
+_LINKED = ["torch", "nvidia"]
 # Buildah's defaults raise these, which takes a capability that root may lack.
 _OWN_LIMITS = [
     "--ulimit={}={}:{}".format(name, *resource.getrlimit(limit))
@@ -51,7 +53,7 @@ class Buildah:
         self._box, self._output = box, output
         self._python = _tag("python", [_PYTHON, _SYSTEM_PACKAGES])
         installed = sorted(f"{package.name} {package.version}" for package in distributions())
-        self._torch = _tag("torch", [self._python, installed, _LEFT_OUT])
+        self._torch = _tag("torch", [self._python, installed, _LEFT_OUT, _LINKED])
         policy = {"default": [{"type": "insecureAcceptAnything"}]}
         self._policy = f"--signature-policy={box.write('policy.json', json.dumps(policy))}"
 
@@ -95,14 +97,14 @@ class Buildah:
         self._make(self._python, "scratch", path, "cp", "-aT", root)
 
     def _make_torch(self) -> None:
-        """Python with this environment's packages: copying torch is far quicker than pip."""
-        script = 'from=$1; shift; tar -c -C "$from" --anchored "${@:1:$#-2}" . | tar -x -C '
-        script += '"${@: -1}${@: -2:1}"'
-        excluded = [f"--exclude=./{pattern}" for pattern in _LEFT_OUT]
-        copy = ["bash", "-o", "pipefail", "-c", script, "bash", sysconfig.get_path("purelib")]
-        copy += ["--no-wildcards-match-slash", *excluded]
-        target = f"/usr/local/lib/python{_PYTHON}/site-packages"
-        self._make(self._torch, self._python, "--workingdir=/", *copy, target)
+        """Python with this environment's packages: copying them is far quicker than pip."""
+        excluded = [f"--exclude=./{pattern}" for pattern in _LEFT_OUT + _LINKED]
+        pack = ["tar", "-c", "-C", PACKAGES, "--anchored", "--no-wildcards-match-slash", *excluded]
+        link = ["ln", "-s", *(f"{MOUNTED_PACKAGES}/{name}" for name in _LINKED)]
+        script = f'cd "$0"/usr/local/lib/python{_PYTHON}/site-packages'
+        script += f" && {shlex.join(pack)} . | tar -x && {shlex.join(link)} ."
+        copy = ["bash", "-o", "pipefail", "-c", script]
+        self._make(self._torch, self._python, "--workingdir=/", *copy)
 
     def build(self, image: Image) -> Path:
         """Returns the image's archive."""
@@ -118,6 +120,7 @@ class Buildah:
             *_OWN_LIMITS,
             f"--build-arg=BASE={self._torch if image.needs_torch else self._python}",
             f"--volume={_WHEELS}:/wheels:ro",
+            f"--volume={PACKAGES}:{MOUNTED_PACKAGES}:ro",
             f"--volume={pip}:/etc/pip.conf:ro",
             f"--file={image.dockerfile}",
             f"--tag={image.tag}",

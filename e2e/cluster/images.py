@@ -1,5 +1,6 @@
 """The images that the tests run, each built from a Dockerfile of this repository."""
 
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,11 @@ class Image:
         return f"localhost/{self.name}:e2e"
 
 
+PACKAGES, MOUNTED_PACKAGES = sysconfig.get_path("purelib"), "/host-packages"
+"""Without Docker, every container has this environment's packages mounted, outside Python's path.
+
+The examples' image links to torch there: its CUDA build would take minutes to copy to each node.
+"""
 PAUSE = "localhost/pause:e2e"
 PRODUCT = Image("deltadeck", REPOSITORY / "Dockerfile")
 EXAMPLES = Image("deltadeck-examples", REPOSITORY / "examples/Dockerfile", needs_torch=True)

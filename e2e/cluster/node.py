@@ -8,7 +8,7 @@ from e2e.cluster.base import Cluster
 from e2e.cluster.box import Box
 from e2e.cluster.commands import run, wait_for
 from e2e.cluster.control_plane import ADDRESS, BRIDGE
-from e2e.cluster.images import PAUSE
+from e2e.cluster.images import MOUNTED_PACKAGES, PACKAGES, PAUSE
 
 # The kubelet writes these unless they already read so. It is shown copies, not the machine's.
 _KERNEL_SETTINGS = {
@@ -28,6 +28,8 @@ disable_apparmor = true
 restrict_oom_score_adj = true  # lowering a score takes CAP_SYS_RESOURCE, which root may lack
 cni.bin_dir = "{plugins}"
 cni.conf_dir = "{networks}"
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+containerd.runtimes.runc.base_runtime_spec = "{spec}"
 """
 
 
@@ -46,12 +48,22 @@ def _connect(hub: Box, box: Box, number: int) -> None:
     box.cover("/etc/resolv.conf", f"nameserver {ADDRESS}\n")
 
 
+def _base_spec(box: Box) -> str:
+    """What every container starts from: containerd's default, and this environment's packages."""
+    spec = json.loads(box.run("ctr", "oci", "spec"))
+    del spec["process"]["rlimits"]  # Kubernetes' containers inherit the runtime's.
+    mount = {"type": "bind", "source": PACKAGES, "destination": MOUNTED_PACKAGES}
+    spec["mounts"].append(mount | {"options": ["rbind", "ro"]})
+    return json.dumps(spec)
+
+
 def _start_containerd(box: Box, number: int) -> None:
     addresses = {"type": "host-local", "subnet": f"10.244.{number}.0/24", "dataDir": "/run/ipam"}
     bridge = {"type": "bridge", "isDefaultGateway": True, "hairpinMode": True, "ipam": addresses}
     network = {"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}
     networks = box.write("cni/pods.conflist", json.dumps(network)).parent
-    settings = _CONTAINERD.format(pause=PAUSE, plugins=tools.SERVERS / "lib/cni", networks=networks)
+    plugins, spec = tools.SERVERS / "lib/cni", box.write("container.json", _base_spec(box))
+    settings = _CONTAINERD.format(pause=PAUSE, plugins=plugins, networks=networks, spec=spec)
     box.spawn("containerd", "--config", box.write("containerd.toml", settings))
     wait_for("containerd", lambda: box.run("ctr", "version"))
 
